@@ -1,0 +1,1 @@
+//! The exact-attention contract: problems, masks, partial results and a serial reference.

@@ -1,0 +1,3 @@
+//! The `headspan` command.
+
+fn main() {}

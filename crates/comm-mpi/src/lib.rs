@@ -1,0 +1,1 @@
+//! Collectives over MPI, with a deadline on every wait.

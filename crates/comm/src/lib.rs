@@ -1,0 +1,1 @@
+//! Collective communication with a deadline on every wait, behind one trait.

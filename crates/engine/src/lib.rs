@@ -1,0 +1,1 @@
+//! Loads a model on any number of ranks and streams its replies.

@@ -1,0 +1,1 @@
+//! Text generation: tokenizers, chat templates, sampling, streaming and hub downloads.

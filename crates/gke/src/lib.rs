@@ -1,0 +1,1 @@
+//! Generates and checks GKE manifests for GPUDirect-TCPX and TCPXO.

@@ -1,0 +1,1 @@
+//! Transformer operations behind one trait, and their CPU kernels over packed weights.

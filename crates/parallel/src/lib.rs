@@ -1,0 +1,1 @@
+//! Strategies that split attention and models over any number of ranks.

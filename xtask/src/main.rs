@@ -1,0 +1,3 @@
+//! Sets up, tests, builds and benchmarks the workspace.
+
+fn main() {}
