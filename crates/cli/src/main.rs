@@ -1,3 +1,75 @@
-//! The `headspan` command.
+//! The `headspan` command: arguments, environment, progress and printing.
 
-fn main() {}
+#[allow(dead_code)]
+mod exit;
+#[allow(dead_code)]
+mod input;
+mod logging;
+#[allow(dead_code)]
+mod output;
+#[allow(dead_code)]
+mod output_file;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+const EXAMPLES: &str = "\
+Examples:
+  headspan generate \"Why is the sky blue?\"
+  headspan chat --model HuggingFaceTB/SmolLM2-135M-Instruct --ranks 2
+  headspan bench model --model qwen3-0.6b --seq-len 512 --decode 32
+  mpirun -np 4 headspan generate --parallel-strategy sequence --prompt-file report.txt
+
+Results go to standard output, and everything else to standard error. RUST_LOG=debug logs more.
+The exit status is 0 for success, 2 for wrong usage and 1 for any other failure.";
+
+/// Exact attention and Qwen3 on any number of CPU or GPU ranks
+#[derive(Parser)]
+#[command(name = "headspan", version, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Measure attention, a model or a collective
+    #[command(subcommand)]
+    Bench(Bench),
+    /// Print a completion script for a shell
+    #[command(after_help = "Example:\n  source <(headspan completions bash)")]
+    Completions {
+        /// The shell to complete for
+        shell: clap_complete::Shell,
+    },
+}
+
+#[derive(Subcommand)]
+enum Bench {}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    logging::start();
+    exit::status(run(cli.command))
+}
+
+fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Bench(bench) => match bench {},
+        Command::Completions { shell } => completions(shell),
+    }
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<()> {
+    // The generator panics if its writer fails, so it gets one that cannot.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "headspan", &mut script);
+    output::text(String::from_utf8_lossy(&script))
+}
+
+#[test]
+fn arguments_are_consistent() {
+    Cli::command().debug_assert();
+}

@@ -1,0 +1,34 @@
+//! Printing. Unlike `println!`, none of this panics when a pipe is closed.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+/// Writes to standard output at once.
+pub(crate) fn text(text: impl Display) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    write!(stdout, "{text}").and_then(|()| stdout.flush()).context("cannot write the output")
+}
+
+/// Writes one line to standard output.
+pub(crate) fn line(line: impl Display) -> Result<()> {
+    text(format_args!("{line}\n"))
+}
+
+/// Writes one JSON object as a line of standard output.
+pub(crate) fn json(object: &impl Serialize) -> Result<()> {
+    line(serde_json::to_string(object)?)
+}
+
+/// Writes one line to standard error, in one piece so that the lines of ranks do not mix.
+pub(crate) fn note(line: impl Display) {
+    // There is nowhere to report that standard error has failed.
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+}
+
+/// Writes a warning to standard error.
+pub(crate) fn warn(message: impl Display) {
+    note(format_args!("warning: {message}"));
+}

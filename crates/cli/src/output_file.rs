@@ -1,0 +1,153 @@
+//! Output files that appear whole or not at all.
+
+use std::ffi::{CString, c_char, c_int};
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::ptr;
+use std::sync::Once;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use anyhow::{Context, Result};
+use tempfile::TempPath;
+
+/// A file under a hidden name, which [`commit`](Self::commit) moves into place. Dropping it or
+/// Ctrl-C removes it, and leaves any earlier file at the destination as it was.
+pub(crate) struct OutputFile {
+    writer: BufWriter<File>,
+    destination: PathBuf,
+    /// `None` for a pipe or a device, which cannot be replaced and is written directly.
+    draft: Option<(TempPath, RemoveOnSignal)>,
+}
+
+impl OutputFile {
+    /// Call this before the work, so that a wrong path fails early.
+    pub(crate) fn create(path: &Path) -> Result<Self> {
+        Self::open(path).with_context(|| cannot_write(path))
+    }
+
+    fn open(path: &Path) -> io::Result<Self> {
+        let existing = fs::metadata(path).ok();
+        if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
+            let writer = BufWriter::new(File::options().write(true).open(path)?);
+            return Ok(Self { writer, destination: path.into(), draft: None });
+        }
+        // Replace what a symbolic link points to, not the link.
+        let destination = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+        let folder = destination.parent().unwrap_or(&destination);
+        // A missing folder is reported here, without the draft's name in the message.
+        fs::metadata(folder)?;
+        let (file, draft) = tempfile::Builder::new()
+            .prefix(".headspan-")
+            .suffix(".incomplete")
+            .permissions(existing.map_or(Permissions::from_mode(0o666), |old| old.permissions()))
+            .tempfile_in(folder)?
+            .into_parts();
+        let guard = RemoveOnSignal::new(&draft)?;
+        Ok(Self { writer: BufWriter::new(file), destination, draft: Some((draft, guard)) })
+    }
+
+    /// Gives the finished file its name.
+    pub(crate) fn commit(self) -> Result<()> {
+        let Self { mut writer, destination, draft } = self;
+        let finish = || {
+            writer.flush()?;
+            let Some((draft, _guard)) = draft else { return Ok(()) };
+            writer.get_ref().sync_all()?;
+            draft.persist(&destination).map_err(|failure| failure.error)
+        };
+        finish().with_context(|| cannot_write(&destination))
+    }
+}
+
+impl Write for OutputFile {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.writer.write(bytes).map_err(|error| {
+            io::Error::new(error.kind(), format!("{}: {error}", cannot_write(&self.destination)))
+        })
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.writer.flush()
+    }
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}
+
+/// The drafts that a signal removes. No command has nearly this many open.
+static DRAFTS: [AtomicPtr<c_char>; 8] = [const { AtomicPtr::new(ptr::null_mut()) }; 8];
+
+/// A place in [`DRAFTS`].
+struct RemoveOnSignal(Option<&'static AtomicPtr<c_char>>);
+
+impl RemoveOnSignal {
+    fn new(path: &Path) -> io::Result<Self> {
+        static HANDLERS: Once = Once::new();
+        HANDLERS.call_once(install_handlers);
+        // Never freed, since a handler on another thread may be reading it.
+        let path = CString::new(path.as_os_str().as_bytes())?.into_raw();
+        Ok(Self(DRAFTS.iter().find(|slot| {
+            slot.compare_exchange(ptr::null_mut(), path, Ordering::SeqCst, Ordering::SeqCst).is_ok()
+        })))
+    }
+}
+
+impl Drop for RemoveOnSignal {
+    fn drop(&mut self) {
+        if let Some(slot) = self.0 {
+            slot.store(ptr::null_mut(), Ordering::SeqCst);
+        }
+    }
+}
+
+fn install_handlers() {
+    let handler: extern "C" fn(c_int) = remove_drafts;
+    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
+        // SAFETY: the handler makes only async-signal-safe calls.
+        unsafe {
+            // A signal that the parent chose to ignore, as `nohup` does, stays ignored.
+            if libc::signal(signal, handler as libc::sighandler_t) == libc::SIG_IGN {
+                libc::signal(signal, libc::SIG_IGN);
+            }
+        }
+    }
+}
+
+extern "C" fn remove_drafts(signal: c_int) {
+    for path in DRAFTS.iter().map(|slot| slot.load(Ordering::SeqCst)).filter(|p| !p.is_null()) {
+        // SAFETY: a slot holds a C string that is never freed.
+        unsafe { libc::unlink(path) };
+    }
+    // SAFETY: both are async-signal-safe. The process dies of the signal, as its parent expects.
+    unsafe {
+        libc::signal(signal, libc::SIG_DFL);
+        libc::raise(signal);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_commit_replaces_the_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("result");
+        fs::write(&path, "old").unwrap();
+        for (commit, expected) in [(false, "old"), (true, "new")] {
+            let mut file = OutputFile::create(&path).unwrap();
+            file.write_all(b"new").unwrap();
+            if commit {
+                file.commit().unwrap()
+            } else {
+                drop(file)
+            }
+            assert_eq!(fs::read_to_string(&path).unwrap(), expected);
+            assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+        }
+    }
+}
