@@ -1,0 +1,289 @@
+//! Configurations and checkpoints, whole and damaged.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use headspan_qwen3::{Checkpoint, CheckpointError, Config};
+use headspan_tensor::{DType, bf16};
+use proptest::prelude::*;
+use safetensors::SafeTensors;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+const WEIGHTS: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+}
+
+fn copy_of(name: &str) -> TempDir {
+    let copy = tempfile::tempdir().unwrap();
+    for file in fs::read_dir(fixture(name)).unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
+    }
+    copy
+}
+
+/// The text of a fixture's configuration with some fields replaced.
+fn config_text(changes: &Value) -> String {
+    let text = fs::read(fixture("qwen3-tied").join("config.json")).unwrap();
+    let mut config: Value = serde_json::from_slice(&text).unwrap();
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    config.to_string()
+}
+
+fn config_with(changes: Value) -> Config {
+    Config::from_json(&config_text(&changes)).unwrap()
+}
+
+/// A copy of the tied fixture that stores each tensor under the names that `rename` gives.
+fn renamed(rename: impl Fn(&str) -> Vec<&str>) -> TempDir {
+    let copy = copy_of("qwen3-tied");
+    let bytes = fs::read(copy.path().join(WEIGHTS)).unwrap();
+    let stored = SafeTensors::deserialize(&bytes).unwrap().tensors();
+    let tensors = stored.iter().flat_map(|(name, t)| rename(name).into_iter().map(move |n| (n, t)));
+    safetensors::serialize_to_file(tensors, None, &copy.path().join(WEIGHTS)).unwrap();
+    copy
+}
+
+fn read(checkpoint: &Checkpoint, name: &str, shape: &[usize]) -> Vec<u8> {
+    let tensor = checkpoint.tensor(name, shape).unwrap();
+    let mut bytes = vec![0; shape.iter().product::<usize>() * tensor.dtype().size()];
+    tensor.read_rows(0, &mut bytes).unwrap();
+    bytes
+}
+
+#[track_caller]
+fn assert_refused<T>(result: Result<T, impl ToString>, cause: &str) {
+    let message = result.err().expect("an error").to_string();
+    assert!(message.contains(cause), "`{message}` does not say `{cause}`");
+}
+
+#[test]
+fn head_dim_comes_from_the_config() {
+    let config = config_with(json!({}));
+    assert_eq!((config.hidden, config.heads, config.head_dim), (32, 4, 16));
+    assert!(config.head_norms);
+    let llama =
+        config_with(json!({"model_type": "llama", "architectures": null, "head_dim": null}));
+    assert_eq!((llama.head_dim, llama.head_norms), (8, false));
+}
+
+#[test]
+fn rope_theta_is_found_in_every_place_and_never_assumed() {
+    for theta in [json!(1_000_000), json!(1e6)] {
+        let old = json!({"rope_parameters": null, "rope_scaling": null, "rope_theta": theta});
+        assert_eq!(config_with(old), config_with(json!({})));
+    }
+    let other = config_with(json!({"rope_parameters": {"rope_theta": 5e6}}));
+    assert_ne!(other.rope.frequencies(16), config_with(json!({})).rope.frequencies(16));
+    let text = config_text(&json!({"rope_parameters": {"rope_type": "default"}}));
+    assert_refused(Config::from_json(&text), "no `rope_theta`");
+}
+
+#[test]
+fn frequencies_equal_those_of_transformers() {
+    for name in ["qwen3-tied", "qwen3-untied-sharded", "qwen3-yarn", "llama"] {
+        let config = Config::read(fixture(name).join("config.json")).unwrap();
+        let bytes = fs::read(fixture(name).join("expected.safetensors")).unwrap();
+        let expected = SafeTensors::deserialize(&bytes).unwrap().tensor("frequencies").unwrap();
+        let expected: Vec<f32> = bytemuck::pod_collect_to_vec(expected.data());
+        assert_eq!(config.rope.frequencies(config.head_dim), expected, "{name}");
+    }
+}
+
+#[test]
+fn a_scaling_option_equals_the_same_scaling_in_the_config() {
+    for (option, original) in [("yarn:4", 40_960), ("yarn:4.0:32768", 32_768)] {
+        let mut scaled = config_with(json!({}));
+        scaled.scale_rope(option.parse().unwrap());
+        let yarn =
+            json!({"type": "yarn", "factor": 4, "original_max_position_embeddings": original});
+        assert_eq!(scaled, config_with(json!({"rope_scaling": yarn})));
+        assert_eq!(scaled.context, 4 * original);
+        assert_eq!(scaled.rope.attention_factor(), 1.138_629_4);
+    }
+    for wrong in ["yarn", "yarn:0.5", "yarn:nan", "linear:2", "yarn:2:0"] {
+        assert_refused(wrong.parse::<headspan_qwen3::RopeScaling>(), wrong);
+    }
+}
+
+#[test]
+fn what_is_not_supported_is_refused_by_name() {
+    for (changes, cause) in [
+        (json!({"rope_scaling": {"rope_type": "longrope"}}), "`longrope` is not supported"),
+        (json!({"model_type": "qwen3_moe", "architectures": null}), "`qwen3_moe` is not supported"),
+        (json!({"architectures": ["Qwen3ForTokenClassification"]}), "Qwen3ForTokenClassification"),
+        (json!({"quantization_config": {"quant_method": "awq"}}), "`awq` is not supported"),
+        (json!({"attention_bias": true}), "`attention_bias` is not supported"),
+        (json!({"use_sliding_window": true}), "`use_sliding_window` is not supported"),
+        (json!({"layer_types": ["sliding_attention"]}), "`sliding_attention` is not supported"),
+        (json!({"hidden_act": "gelu"}), "`gelu` is not supported"),
+        (json!({"num_experts": 128}), "mixture of experts"),
+        (json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor` is not supported"),
+        (json!({"num_key_value_heads": 3}), "a divisor of the 4"),
+        (json!({"num_attention_heads": 0}), "`num_attention_heads` is 0"),
+        (json!({"vocab_size": 1u64 << 40}), "`vocab_size` is 1099511627776"),
+        (json!({"hidden_size": "32"}), "`hidden_size` is \"32\""),
+    ] {
+        assert_refused(Config::from_json(&config_text(&changes)), cause);
+    }
+}
+
+#[test]
+fn a_config_may_have_a_byte_order_mark() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("config.json");
+    let text = format!("\u{feff}{}\r\n\r\n", config_text(&json!({})));
+    for bytes in [text.encode_utf16().flat_map(u16::to_le_bytes).collect(), text.into_bytes()] {
+        fs::write(&path, bytes).unwrap();
+        assert_eq!(Config::read(&path).unwrap(), config_with(json!({})));
+    }
+}
+
+#[test]
+#[ignore = "needs Qwen3-0.6B's published files in HEADSPAN_QWEN3_FILES"]
+fn needs_qwen3_files_the_named_shape_is_the_published_one() {
+    let folder = PathBuf::from(std::env::var_os("HEADSPAN_QWEN3_FILES").unwrap());
+    assert_eq!(Config::read(folder.join("config.json")).ok(), Config::named("Qwen3-0.6B"));
+}
+
+#[test]
+fn tied_embeddings_read_the_same_however_they_are_stored() {
+    let embeddings = "model.embed_tokens.weight";
+    let original = Checkpoint::open(fixture("qwen3-tied")).unwrap();
+    let expected = read(&original, "embed_tokens.weight", &[101, 32]);
+    for folder in [
+        renamed(|name| vec![name.strip_prefix("model.").unwrap()]),
+        renamed(|name| if name == embeddings { vec![name, "lm_head.weight"] } else { vec![name] }),
+        renamed(|name| vec![if name == embeddings { "lm_head.weight" } else { name }]),
+    ] {
+        let checkpoint = Checkpoint::open(folder.path()).unwrap();
+        assert_eq!(read(&checkpoint, "embed_tokens.weight", &[101, 32]), expected);
+        assert_eq!(read(&checkpoint, "lm_head.weight", &[101, 32]), expected);
+    }
+}
+
+#[test]
+fn untied_embeddings_need_an_output_layer() {
+    let folder = copy_of("qwen3-tied");
+    let config = config_text(&json!({"tie_word_embeddings": false}));
+    fs::write(folder.path().join("config.json"), config).unwrap();
+    assert_refused(Checkpoint::open(folder.path()), "no tensor `lm_head.weight`");
+}
+
+#[test]
+fn every_tensor_of_every_shard_reads_as_stored() {
+    let folder = fixture("qwen3-untied-sharded");
+    let checkpoint = Checkpoint::open(&folder).unwrap();
+    let index: Value = serde_json::from_slice(&fs::read(folder.join(INDEX)).unwrap()).unwrap();
+    for (name, shard) in index["weight_map"].as_object().unwrap() {
+        let bytes = fs::read(folder.join(shard.as_str().unwrap())).unwrap();
+        let stored = SafeTensors::deserialize(&bytes).unwrap().tensor(name).unwrap();
+        let name = name.trim_start_matches("model.");
+        assert_eq!(read(&checkpoint, name, stored.shape()), stored.data(), "{name}");
+    }
+}
+
+#[test]
+fn reads_are_of_whole_rows_inside_a_tensor_of_the_right_shape() {
+    let stored = Checkpoint::open(fixture("qwen3-tied")).unwrap();
+    assert_refused(stored.tensor("norm.weight", &[33]), "[32], but config.json implies [33]");
+    assert_refused(stored.tensor("norm.bias", &[32]), "no tensor `norm.bias`");
+    for checkpoint in [Checkpoint::random(stored.config().clone(), 1), stored] {
+        let tensor = checkpoint.tensor("lm_head.weight", &[101, 32]).unwrap();
+        assert_eq!(tensor.dtype(), DType::Bf16);
+        let mut last = [0; 128];
+        tensor.read_rows(99, &mut last).unwrap();
+        assert_eq!(last, read(&checkpoint, "lm_head.weight", &[101, 32])[99 * 64..]);
+        assert_refused(tensor.read_rows(100, &mut last), "not whole rows");
+        assert_refused(tensor.read_rows(0, &mut last[1..]), "not whole rows");
+    }
+}
+
+#[test]
+fn damaged_weights_are_named_for_what_they_are() {
+    let folder = copy_of("qwen3-tied");
+    let path = folder.path().join(WEIGHTS);
+    let whole = fs::read(&path).unwrap();
+    for (bytes, cause) in [
+        (&b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"[..], "Git LFS"),
+        (&whole[..whole.len() - 1], "cut off"),
+        (&whole[..100], "cut off"),
+        (b"", "cut off"),
+        (b"<!DOCTYPE html><title>Sign in</title>", "does not start as a safetensors file"),
+    ] {
+        fs::write(&path, bytes).unwrap();
+        assert_refused(Checkpoint::open(folder.path()), cause);
+    }
+    fs::remove_file(path).unwrap();
+    assert_refused(Checkpoint::open(folder.path()), "neither model.safetensors");
+}
+
+#[test]
+fn an_index_names_only_files_in_its_folder() {
+    let folder = copy_of("qwen3-untied-sharded");
+    let absolute = fixture("llama").join(WEIGHTS);
+    for (shard, cause) in [
+        ("../model.safetensors", "outside the model's folder"),
+        (absolute.to_str().unwrap(), "outside the model's folder"),
+        ("absent.safetensors", "absent.safetensors: No such file"),
+    ] {
+        let index = json!({"weight_map": {"lm_head.weight": shard}});
+        fs::write(folder.path().join(INDEX), index.to_string()).unwrap();
+        assert_refused(Checkpoint::open(folder.path()), cause);
+    }
+}
+
+#[test]
+fn random_weights_have_their_spread_and_depend_on_seed_and_name() {
+    let values = |seed, name, shape: &[usize]| -> Vec<f32> {
+        let bytes =
+            read(&Checkpoint::random(Config::named("qwen3-8b").unwrap(), seed), name, shape);
+        bytes.as_chunks().0.iter().map(|&pair| bf16::from_le_bytes(pair).into()).collect()
+    };
+    let matrix = values(1, "a", &[100, 1000]);
+    let deviation = (matrix.iter().map(|x| x * x).sum::<f32>() / 1e5).sqrt();
+    assert!((deviation - 0.02).abs() < 1e-3, "{deviation}");
+    assert_eq!(matrix, values(1, "a", &[100, 1000]));
+    assert_ne!(matrix, values(2, "a", &[100, 1000]));
+    assert_ne!(matrix, values(1, "b", &[100, 1000]));
+    assert!(values(1, "norm", &[1000]).iter().all(|x| (0.6..1.4).contains(x)));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: prop::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn a_garbled_config_is_refused_or_usable(
+        at: prop::sample::Index,
+        garble in "[-0-9e.]{1,12}",
+        name in prop::sample::select(&["qwen3-yarn", "llama"][..]),
+    ) {
+        let mut text = fs::read_to_string(fixture(name).join("config.json")).unwrap();
+        let digits: Vec<_> = text.match_indices(char::is_numeric).map(|(at, _)| at).collect();
+        let at = *at.get(&digits);
+        text.replace_range(at..=at, &garble);
+        if let Ok(config) = Config::from_json(&text) {
+            prop_assert!(config.rope.frequencies(config.head_dim).iter().all(|f| f.is_finite()));
+        }
+    }
+
+    #[test]
+    fn a_garbled_header_is_refused_or_readable(at in 0..2400usize, byte in b' '..=b'~') {
+        let folder = copy_of("qwen3-tied");
+        let mut bytes = fs::read(folder.path().join(WEIGHTS)).unwrap();
+        bytes[at] = byte;
+        fs::write(folder.path().join(WEIGHTS), bytes).unwrap();
+        let result = Checkpoint::open(folder.path()).and_then(|checkpoint| {
+            checkpoint.tensor("norm.weight", &[32])?.read_rows(0, &mut [0; 64])
+        });
+        let read_past_the_end = matches!(result, Err(CheckpointError::Read { .. }));
+        prop_assert!(!read_past_the_end);
+    }
+}
