@@ -1,3 +1,46 @@
-//! Sets up, tests, builds and benchmarks the workspace.
+//! `cargo xtask`: sets up, tests, builds and benchmarks the workspace.
 
-fn main() {}
+mod build;
+mod compare;
+mod needs;
+mod process;
+mod setup;
+mod test;
+mod tools;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::tools::Tools;
+
+/// Sets up, tests, builds and benchmarks the workspace
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Install the optional parts that some tests need
+    Setup(setup::Args),
+    /// Run every lint and every test that this machine can, and list what was skipped
+    Test(test::Args),
+    /// Build the release binary, with MPI where there is one
+    Build,
+    /// Time Headspan beside PyTorch or llama.cpp
+    Compare(compare::Args),
+}
+
+fn main() -> ExitCode {
+    let task = Task::parse();
+    let done = Tools::locate().and_then(|tools| match task {
+        Task::Setup(args) => setup::run(&tools, &args),
+        Task::Test(args) => test::run(&tools, &args),
+        Task::Build => build::release(&tools).map(drop),
+        Task::Compare(args) => compare::run(&tools, &args),
+    });
+    match done {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
