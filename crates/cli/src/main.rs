@@ -3,6 +3,8 @@
 #[allow(dead_code)]
 mod exit;
 #[allow(dead_code)]
+mod files;
+#[allow(dead_code)]
 mod input;
 mod logging;
 #[allow(dead_code)]
