@@ -1,1 +1,12 @@
-//! Collective communication with a deadline on every wait, behind one trait.
+#![doc = include_str!("../README.md")]
+
+mod comm;
+mod error;
+mod op;
+mod solo;
+pub mod transport;
+
+pub use comm::{Comm, Counts, Transfer};
+pub use error::{Departure, Error, Result};
+pub use op::Op;
+pub use solo::Solo;
