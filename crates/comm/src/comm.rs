@@ -130,8 +130,7 @@ pub trait Comm<D: Device = Cpu>: Sized {
     /// Starts `transfers`, runs `work`, and then completes them under the deadline.
     ///
     /// `work` should call the function that it is given now and then (see [`Device::polling`]),
-    /// since some transports advance only when polled. It may call collectives on another
-    /// communicator, but not on this one.
+    /// since some transports advance only when polled. It must not call this communicator.
     fn overlap<T: Element, R>(
         &self,
         transfers: &mut [Transfer<'_, D, T>],

@@ -107,8 +107,6 @@ pub enum Departure {
     Returned,
     /// It panicked.
     Panicked,
-    /// One of its own calls failed.
-    Failed,
 }
 
 impl fmt::Display for Departure {
@@ -116,7 +114,6 @@ impl fmt::Display for Departure {
         f.write_str(match self {
             Self::Returned => "has already returned",
             Self::Panicked => "panicked",
-            Self::Failed => "failed",
         })
     }
 }

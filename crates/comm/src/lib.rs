@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod comm;
+pub mod conformance;
 mod error;
 mod op;
 mod solo;

@@ -5,6 +5,7 @@
 //! that says where each rank's part lies.
 
 mod arithmetic;
+mod deadline;
 mod member;
 mod parts;
 
@@ -12,6 +13,7 @@ use headspan_tensor::{Block, Device, Element, Slice};
 use tracing::span::EnteredSpan;
 
 pub use self::arithmetic::{accumulate, combine, finish};
+pub use self::deadline::Deadline;
 pub use self::member::{Call, Collective, Member, Signature};
 pub use self::parts::Parts;
 use crate::{Result, Transfer};

@@ -1,0 +1,153 @@
+//! What the ranks share, and the rule that makes it safe to lend them buffers.
+//!
+//! A rank lends a buffer by publishing its address, and normally stays in the call until its peers
+//! are done with it. A rank that fails cannot wait for that, so:
+//!
+//! - a peer touches lent memory only inside [`Seat::borrow`], which raises the peer's `borrowing`
+//!   flag and *then* checks that the job has not failed;
+//! - a failing rank records the failure and *then* waits for every `borrowing` flag to drop.
+//!
+//! One of the two sees the other, so after [`Group::fail`] no peer touches the rank's buffers again.
+//! That wait needs no deadline, since a borrower only copies.
+
+use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::sync::atomic::{AtomicBool, fence};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use headspan_comm::{Departure, Error, Result};
+
+use crate::mail::Mailbox;
+use crate::round::Board;
+use crate::wait::Signal;
+
+/// Keeps a value off the cache lines of its neighbours, and off the line that is fetched with them.
+#[derive(Default)]
+#[repr(align(128))]
+pub(crate) struct Padded<T>(pub(crate) T);
+
+/// What all the communicators split from one original share.
+pub(crate) struct Job {
+    pub(crate) timeout: Duration,
+    /// Whether ranks outnumber cores, so that spinning only keeps a peer from running.
+    pub(crate) crowded: bool,
+    failure: OnceLock<Error>,
+}
+
+impl Job {
+    pub(crate) fn new(ranks: usize, timeout: Duration) -> Self {
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        Self { timeout, crowded: ranks > cores, failure: OnceLock::new() }
+    }
+
+    /// Fails with the job's first failure, if it has had one.
+    pub(crate) fn check(&self, operation: &'static str) -> Result<()> {
+        match self.failure.get() {
+            None => Ok(()),
+            Some(&Error::PeerGone { peer, departure, .. }) => {
+                Err(Error::PeerGone { operation, peer, departure })
+            }
+            Some(error) => Err(error.clone()),
+        }
+    }
+}
+
+/// One communicator.
+pub(crate) struct Group {
+    pub(crate) job: Arc<Job>,
+    pub(crate) seats: Box<[Seat]>,
+}
+
+/// What one rank shows to its peers in a group.
+pub(crate) struct Seat {
+    /// The rank's number in the original communicator, for messages.
+    pub(crate) job_rank: usize,
+    pub(crate) board: Board,
+    pub(crate) mailbox: Padded<Mailbox>,
+    /// Raised when the board or the mailbox changes.
+    pub(crate) changed: Padded<Signal>,
+    pub(crate) departure: OnceLock<Departure>,
+    /// Where a split leaves this rank's new group.
+    pub(crate) offspring: Mutex<Option<Arc<Group>>>,
+    borrowing: Padded<AtomicBool>,
+}
+
+impl Group {
+    pub(crate) fn new(job: Arc<Job>, job_ranks: impl ExactSizeIterator<Item = usize>) -> Arc<Self> {
+        let size = job_ranks.len();
+        let seat = |job_rank| Seat {
+            job_rank,
+            board: Board::new(size),
+            mailbox: Padded(Mailbox::new(size)),
+            changed: Padded::default(),
+            departure: OnceLock::new(),
+            offspring: Mutex::default(),
+            borrowing: Padded::default(),
+        };
+        Arc::new(Self { job, seats: job_ranks.map(seat).collect() })
+    }
+
+    /// Fails the job, and takes back whatever the calling rank has lent.
+    pub(crate) fn fail(&self, error: Error) {
+        self.job.failure.get_or_init(|| error);
+        fence(SeqCst);
+        self.wake_all();
+        for seat in &self.seats {
+            while seat.borrowing.0.load(SeqCst) {
+                thread::yield_now();
+            }
+        }
+    }
+
+    pub(crate) fn wake_all(&self) {
+        fence(SeqCst);
+        self.seats.iter().for_each(|seat| seat.changed.0.raise());
+    }
+
+    /// Runs the part of a call in which `rank` lends buffers, and takes them back if that fails or
+    /// panics.
+    pub(crate) fn lending<R>(
+        &self,
+        rank: usize,
+        operation: &'static str,
+        call: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
+        self.job.check(operation)?;
+        let on_panic = OnDrop(|| {
+            let (peer, departure) = (self.seats[rank].job_rank, Departure::Panicked);
+            self.fail(Error::PeerGone { operation, peer, departure });
+        });
+        let outcome = call();
+        std::mem::forget(on_panic);
+        outcome.inspect_err(|error| self.fail(error.clone()))
+    }
+}
+
+impl Seat {
+    /// Runs `copy`, during which the buffers that peers have lent stay alive. It must not wait.
+    pub(crate) fn borrow(
+        &self,
+        job: &Job,
+        operation: &'static str,
+        copy: impl FnOnce(),
+    ) -> Result<()> {
+        self.borrowing.0.store(true, Release);
+        let _done = OnDrop(|| self.borrowing.0.store(false, Release));
+        fence(SeqCst);
+        job.check(operation).map(|()| copy())
+    }
+}
+
+struct OnDrop<F: Fn()>(F);
+
+impl<F: Fn()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        (self.0)();
+    }
+}
+
+/// No code that holds one of this crate's locks leaves its contents half changed.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,161 @@
+//! Transfers between pairs of ranks.
+//!
+//! A sender lends its data by putting a *letter* in the receiver's mailbox. The receiver copies the
+//! data when it next polls and then signs for it, and the sender stays in its call until all of its
+//! letters are signed for.
+
+use std::cell::RefCell;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+use headspan_comm::Result;
+use headspan_comm::transport::Call;
+use headspan_tensor::DType;
+
+use crate::ShmComm;
+use crate::group::lock;
+use crate::round::Bytes;
+
+/// One side of a transfer. As in MPI, a broadcast never matches a plain send or receive.
+#[derive(Clone, Copy)]
+pub(crate) struct Letter {
+    pub(crate) peer: usize,
+    pub(crate) is_broadcast: bool,
+    pub(crate) dtype: DType,
+    pub(crate) data: Bytes,
+}
+
+impl Letter {
+    fn describe(&self, verb: &str) -> String {
+        format!("to {verb} {} {}", self.data.len() / self.dtype.size(), self.dtype)
+    }
+}
+
+pub(crate) struct Mailbox {
+    letters: Mutex<Vec<Letter>>,
+    /// Counts the letters put in, so that a poll need not lock.
+    delivered: AtomicU64,
+    /// For each peer, how many of the owner's letters it has signed for.
+    signed: Box<[AtomicU64]>,
+}
+
+impl Mailbox {
+    pub(crate) fn new(size: usize) -> Self {
+        let signed = (0..size).map(|_| AtomicU64::new(0)).collect();
+        Self { letters: Mutex::default(), delivered: AtomicU64::new(0), signed }
+    }
+}
+
+/// A rank's own record of its transfers.
+pub(crate) struct Desk {
+    /// For each peer, how many letters it was sent.
+    sent: Box<[u64]>,
+    /// How many letters have been taken from the mailbox.
+    collected: u64,
+    /// Letters taken from the mailbox that no receive has matched yet.
+    arrived: Vec<Letter>,
+    /// Receives that no letter has matched yet.
+    awaited: Vec<Letter>,
+}
+
+impl Desk {
+    pub(crate) fn new(size: usize) -> Self {
+        Self { sent: vec![0; size].into(), collected: 0, arrived: Vec::new(), awaited: Vec::new() }
+    }
+}
+
+impl ShmComm {
+    /// Runs `start`, which sends and expects letters, then `work`, and completes the transfers.
+    pub(crate) fn transfer<R>(
+        &self,
+        call: &Call,
+        start: impl FnOnce(),
+        work: impl FnOnce(&dyn Fn()) -> R,
+    ) -> Result<R> {
+        let operation = call.name();
+        self.group.lending(self.member.rank(), operation, || {
+            start();
+            self.collect(operation)?;
+            let polled = RefCell::new(Ok(()));
+            let poll = || {
+                let mut polled = polled.borrow_mut();
+                if polled.is_ok() && self.has_mail() {
+                    *polled = self.collect(operation);
+                }
+            };
+            let result = call.outside(|| work(&poll));
+            polled.into_inner()?;
+            self.complete(operation).map(|()| result)
+        })
+    }
+
+    /// Lends the letter's data to its peer, until the enclosing [`transfer`](Self::transfer) ends.
+    pub(crate) fn send(&self, letter: Letter) {
+        let receiver = &self.group.seats[letter.peer];
+        self.desk.borrow_mut().sent[letter.peer] += 1;
+        let mut letters = lock(&receiver.mailbox.0.letters);
+        letters.push(Letter { peer: self.member.rank(), ..letter });
+        receiver.mailbox.0.delivered.fetch_add(1, SeqCst);
+        drop(letters);
+        receiver.changed.0.raise();
+    }
+
+    /// Has the letter's data filled by its peer, before the enclosing transfer ends.
+    pub(crate) fn expect(&self, letter: Letter) {
+        self.desk.borrow_mut().awaited.push(letter);
+    }
+
+    fn has_mail(&self) -> bool {
+        self.seat().mailbox.0.delivered.load(SeqCst) != self.desk.borrow().collected
+    }
+
+    /// Copies every letter that has come and is awaited.
+    fn collect(&self, operation: &'static str) -> Result<()> {
+        let (seat, desk) = (self.seat(), &mut *self.desk.borrow_mut());
+        if seat.mailbox.0.delivered.load(SeqCst) != desk.collected {
+            let mut letters = lock(&seat.mailbox.0.letters);
+            desk.collected += letters.len() as u64;
+            desk.arrived.append(&mut letters);
+        }
+        let mut index = 0;
+        while let Some(&receive) = desk.awaited.get(index) {
+            let matches = |letter: &Letter| {
+                (letter.peer, letter.is_broadcast) == (receive.peer, receive.is_broadcast)
+            };
+            let Some(position) = desk.arrived.iter().position(matches) else {
+                index += 1;
+                continue;
+            };
+            desk.awaited.remove(index);
+            let letter = desk.arrived.remove(position);
+            if (letter.dtype, letter.data.len()) != (receive.dtype, receive.data.len()) {
+                let (call, peer_call) = (receive.describe("receive"), letter.describe("send it"));
+                return Err(self.mismatch(call, letter.peer, peer_call));
+            }
+            // SAFETY: the sender lends its data until it is signed for, and only reads it. The
+            // destination is borrowed mutably by a transfer that has neither ended nor failed.
+            let copy = || unsafe { receive.data.copy_from(letter.data) };
+            seat.borrow(&self.group.job, operation, copy)?;
+            let sender = &self.group.seats[letter.peer];
+            sender.mailbox.0.signed[self.member.rank()].fetch_add(1, SeqCst);
+            sender.changed.0.raise();
+        }
+        Ok(())
+    }
+
+    fn complete(&self, operation: &'static str) -> Result<()> {
+        let (signal, signed) = (&self.seat().changed.0, &self.seat().mailbox.0.signed);
+        loop {
+            self.collect(operation)?;
+            let Some(sender) = self.desk.borrow().awaited.first().map(|letter| letter.peer) else {
+                break;
+            };
+            self.wait_for(operation, sender, signal, || self.has_mail())?;
+        }
+        for (receiver, &sent) in self.desk.borrow().sent.iter().enumerate() {
+            self.wait_for(operation, receiver, signal, || signed[receiver].load(SeqCst) == sent)?;
+        }
+        Ok(())
+    }
+}
