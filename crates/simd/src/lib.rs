@@ -1,1 +1,17 @@
-//! Instruction-set tokens, a vector trait and matrix micro-kernels, chosen at run time.
+#![doc = include_str!("../README.md")]
+// Register tiles are indexed arrays: the loops unroll, and iterators' closures might not inline.
+#![allow(clippy::needless_range_loop)]
+
+mod arch;
+mod exp;
+mod isa;
+pub mod panel;
+mod product;
+mod transpose;
+mod vector;
+
+pub use arch::{Portable, prefetch};
+pub use isa::{Isa, IsaError, Target};
+pub use product::{Factor, MAX_VECTORS, Update, product};
+pub use transpose::transpose;
+pub use vector::{MAX_LANES, Real, Simd, Token, Vector, Widen};

@@ -1,0 +1,62 @@
+//! `eˣ = 2ⁿ · eʳ`, where `n` is the integer nearest `x / ln 2` and `|r| ≤ ln 2 / 2`.
+
+use std::f64::consts::LOG2_E;
+
+use crate::{Real, Vector};
+
+/// What `exp` needs to know of a float type. It also seals [`Real`].
+#[allow(unreachable_pub)]
+pub trait Constants {
+    /// An `x` whose `n` has the biased exponent 0, so that `2ⁿ` is built as exactly zero.
+    const UNDERFLOW: f64;
+    /// Adding this rounds to an integer and leaves the biased exponent in the lowest bits.
+    const ROUNDER: f64;
+    /// `ln 2` in two parts, the first so short that its product with any `n` is exact.
+    const LN_2: [f64; 2];
+    /// The degree at which the Taylor series of `eʳ` is within one ε.
+    const DEGREE: usize;
+}
+
+impl Constants for f32 {
+    const UNDERFLOW: f64 = -88.0;
+    const ROUNDER: f64 = (3 << 22) as f64 + 127.0;
+    const LN_2: [f64; 2] = [0.693_359_375, -2.121_944_400_546_905_8e-4];
+    const DEGREE: usize = 6;
+}
+
+impl Constants for f64 {
+    const UNDERFLOW: f64 = -709.0;
+    const ROUNDER: f64 = (3_u64 << 51) as f64 + 1023.0;
+    const LN_2: [f64; 2] = [0.693_147_180_369_123_8, 1.908_214_929_270_587_7e-10];
+    const DEGREE: usize = 12;
+}
+
+const INVERSE_FACTORIALS: [f64; 13] = {
+    let mut terms = [1.0; 13];
+    let mut n = 1;
+    while n < terms.len() {
+        terms[n] = terms[n - 1] / n as f64;
+        n += 1;
+    }
+    terms
+};
+
+#[inline(always)]
+fn constant<V: Vector>(like: V, value: f64) -> V {
+    V::splat(like.simd(), V::Scalar::from_f64(value))
+}
+
+#[inline(always)]
+pub(crate) fn exp<V: Vector>(x: V) -> V {
+    let x = constant(x, V::Scalar::UNDERFLOW).max(x);
+    let rounder = constant(x, V::Scalar::ROUNDER);
+    let rounded = x.mul_add(constant(x, LOG2_E), rounder);
+    let n = rounded - rounder;
+    let [high, low] = V::Scalar::LN_2;
+    let r = n.mul_add(constant(x, -low), n.mul_add(constant(x, -high), x));
+    let mut series = constant(x, INVERSE_FACTORIALS[V::Scalar::DEGREE]);
+    for degree in (0..V::Scalar::DEGREE).rev() {
+        series = series.mul_add(r, constant(x, INVERSE_FACTORIALS[degree]));
+    }
+    series * rounded.low_bits_to_exponent()
+}

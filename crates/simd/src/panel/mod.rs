@@ -1,0 +1,294 @@
+//! The micro-kernels of linear layers, over weights packed in panels.
+//!
+//! A *panel* is as many output rows as a vector has lanes, one row to a lane. Its 32-bit words are
+//! a run of *steps* along the depth, each a whole number of vectors. An *input* is one token's
+//! activations, a run of the same steps. The [`Format`] says what a step holds.
+//!
+//! Each output is one chain of operations in order of depth. Its bits therefore do not depend on
+//! the number of tokens, on the tile, or on which thread or rank computes it.
+
+mod step;
+
+use step::Step;
+
+use crate::arch::{self, ByteDot};
+use crate::{Simd, Target, Token, Vector, dispatch, prefetch};
+
+/// How far ahead of each panel's stream to prefetch, in words: enough to cover memory's latency.
+const PREFETCH_WORDS: usize = 256;
+
+/// The most outputs that one call of [`Kernel::multiply`] writes.
+pub const MAX_TILE: usize = 8 * 48;
+
+/// The number of weights, or of activations, that share a scale in [`Format::Q8`].
+pub const Q8_BLOCK: usize = 32;
+
+/// The words of one block of a [`Format::Q8`] input.
+pub const Q8_INPUT_WORDS: usize = 2 + Q8_BLOCK / 4;
+
+/// What one step of a panel and of an input holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Format {
+    /// Depth 1. Panel: a vector of f32. Input: an f32.
+    F32,
+    /// Depth 2. Panel: the lanes' f16 at the first depth, then at the second. Input: two f32.
+    F16,
+    /// Depth 2. Panel: a pair of bf16 in each lane, the first in the low half. Input: two f32.
+    Bf16,
+    /// Depth 2. Panel: as [`Bf16`](Self::Bf16). Input: one such pair. Needs a bf16 dot product.
+    Bf16Dot,
+    /// Depth 64: two blocks. Panel: a pair of bf16 scales in each lane, then 16 vectors with four
+    /// bytes in each lane. Input, per block: its f32 scale, −128 times the sum of its bytes as an
+    /// i32, and its bytes. No byte is −128. See [`Kernel::byte_bias`].
+    Q8,
+}
+
+impl Format {
+    /// The depth that a step covers.
+    pub const fn step_depth(self) -> usize {
+        match self {
+            Self::F32 => 1,
+            Self::F16 | Self::Bf16 | Self::Bf16Dot => 2,
+            Self::Q8 => 2 * Q8_BLOCK,
+        }
+    }
+
+    /// The vectors in a step of a panel.
+    pub const fn step_vectors(self) -> usize {
+        match self {
+            Self::Q8 => 1 + 2 * Q8_BLOCK / 4,
+            _ => 1,
+        }
+    }
+
+    /// The words in a step of an input.
+    pub const fn step_input_words(self) -> usize {
+        match self {
+            Self::F32 | Self::Bf16Dot => 1,
+            Self::F16 | Self::Bf16 => 2,
+            Self::Q8 => 2 * Q8_INPUT_WORDS,
+        }
+    }
+}
+
+/// The tokens and panels that a micro-kernel holds in registers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Tile {
+    /// Inputs.
+    pub tokens: usize,
+    /// Panels.
+    pub panels: usize,
+}
+
+/// The micro-kernels of one format on one instruction set.
+#[derive(Debug, Clone, Copy)]
+pub struct Kernel {
+    format: Format,
+    unit: Unit,
+}
+
+/// The instructions that do the multiplying.
+#[derive(Debug, Clone, Copy)]
+enum Unit {
+    Base(Target),
+    #[cfg(target_arch = "x86_64")]
+    Bf16(arch::Avx512Bf16),
+    #[cfg(target_arch = "x86_64")]
+    Vnni(arch::Avx512Vnni),
+}
+
+/// Evaluates an expression with the [`Step`] of a kernel.
+macro_rules! with_step {
+    ($kernel:expr, |$step:ident| $body:expr) => {
+        match ($kernel.unit, $kernel.format) {
+            #[cfg(target_arch = "x86_64")]
+            (Unit::Bf16(token), _) => with_step!(@bind $step = step::Bf16Dot(token), $body),
+            #[cfg(target_arch = "x86_64")]
+            (Unit::Vnni(token), _) => with_step!(@bind $step = step::Q8(token), $body),
+            #[cfg(target_arch = "x86_64")]
+            (Unit::Base(Target::Avx2(token)), Format::Q8) => with_step!(@bind $step = step::Q8(token), $body),
+            #[cfg(target_arch = "aarch64")]
+            (Unit::Base(Target::Neon(token)), Format::Q8) => with_step!(@bind $step = step::Q8(token), $body),
+            (Unit::Base(_), Format::Q8) => with_step!(@bind $step = step::Q8(arch::Portable), $body),
+            (Unit::Base(target), Format::F32) => {
+                dispatch!(target, |simd| with_step!(@bind $step = step::F32(simd), $body))
+            }
+            (Unit::Base(target), Format::F16) => {
+                dispatch!(target, |simd| with_step!(@bind $step = step::F16(simd), $body))
+            }
+            (Unit::Base(target), Format::Bf16 | Format::Bf16Dot) => {
+                dispatch!(target, |simd| with_step!(@bind $step = step::Bf16(simd), $body))
+            }
+        }
+    };
+    (@bind $step:ident = $value:expr, $body:expr) => {{
+        let $step = $value;
+        $body
+    }};
+}
+
+impl Kernel {
+    /// `None` only for [`Format::Bf16Dot`], where the instruction set has no such product.
+    pub fn new(target: Target, format: Format) -> Option<Self> {
+        let unit = match (target, format) {
+            #[cfg(target_arch = "x86_64")]
+            (Target::Avx512(_), Format::Bf16Dot) => Unit::Bf16(arch::Avx512Bf16::detect()?),
+            (_, Format::Bf16Dot) => return None,
+            #[cfg(target_arch = "x86_64")]
+            (Target::Avx512(_), Format::Q8) => match arch::Avx512Vnni::detect() {
+                Some(vnni) => Unit::Vnni(vnni),
+                None => Unit::Base(arch::Avx2::detect().map_or(target, Target::Avx2)),
+            },
+            _ => Unit::Base(target),
+        };
+        Some(Self { format, unit })
+    }
+
+    /// The format.
+    pub fn format(self) -> Format {
+        self.format
+    }
+
+    /// The rows in a panel.
+    pub fn lanes(self) -> usize {
+        with_step!(self, |step| lanes_of(step))
+    }
+
+    /// What to XOR each byte of a [`Format::Q8`] panel with: 128 where the instruction takes its
+    /// weights unsigned, and otherwise 0.
+    pub fn byte_bias(self) -> u8 {
+        match self.unit {
+            #[cfg(target_arch = "x86_64")]
+            Unit::Vnni(_) if arch::Avx512Vnni::BIASED => 128,
+            _ => 0,
+        }
+    }
+
+    /// The best tile for so many tokens.
+    pub fn tile(self, tokens: usize) -> Tile {
+        with_step!(self, |step| tile_of(step, tokens))
+    }
+
+    /// Multiplies up to `tile.panels` whole panels by up to `tile.tokens` whole inputs, of `steps`
+    /// steps each. `out` is `[tile.tokens, tile.panels × lanes]`; what lies past the given panels
+    /// and inputs is unspecified.
+    ///
+    /// # Panics
+    /// If `tile` is not from [`tile`](Self::tile), or there is not one whole panel and input.
+    pub fn multiply(
+        self,
+        tile: Tile,
+        steps: usize,
+        panels: &[u32],
+        inputs: &[u32],
+        out: &mut [f32; MAX_TILE],
+    ) {
+        with_step!(self, |step| multiply(step, tile, steps, panels, inputs, out));
+    }
+}
+
+fn lanes_of<K: Step>(_: K) -> usize {
+    K::Vector::LANES
+}
+
+fn tile_of<K: Step>(_: K, tokens: usize) -> Tile {
+    let wide = <K::Vector as Vector>::Simd::REGISTERS >= 32;
+    let (tokens, panels) = match (K::FORMAT, tokens) {
+        // One token is bound by memory, and each panel is one more stream in flight.
+        (_, 0..=1) => (1, 8),
+        // Integer sums need a second set of registers for their scaled totals.
+        (Format::Q8, _) => (4, if wide { 3 } else { 2 }),
+        (_, 5..) if wide => (8, 3),
+        _ => (4, 3),
+    };
+    Tile { tokens, panels }
+}
+
+#[inline(always)]
+fn multiply<K: Step>(
+    step: K,
+    tile: Tile,
+    steps: usize,
+    panels: &[u32],
+    inputs: &[u32],
+    out: &mut [f32; MAX_TILE],
+) {
+    let wide = <K::Vector as Vector>::Simd::REGISTERS >= 32;
+    let q8 = K::FORMAT == Format::Q8;
+    match (tile.tokens, tile.panels) {
+        (1, 8) => multiply_tile::<K, 1, 8>(step, steps, panels, inputs, out),
+        (4, 2) if q8 && !wide => multiply_tile::<K, 4, 2>(step, steps, panels, inputs, out),
+        (4, 3) if !q8 || wide => multiply_tile::<K, 4, 3>(step, steps, panels, inputs, out),
+        (8, 3) if !q8 && wide => multiply_tile::<K, 8, 3>(step, steps, panels, inputs, out),
+        _ => panic!("this kernel has no {tile:?}"),
+    }
+}
+
+/// Where each of `N` runs of `len` words starts. Past the last whole run, that one repeats.
+#[inline(always)]
+fn starts<const N: usize>(words: &[u32], len: usize) -> [*const u32; N] {
+    assert!(len > 0 && words.len() >= len);
+    let last = words.len() / len - 1;
+    let mut starts = [words.as_ptr(); N];
+    for i in 0..N {
+        starts[i] = words.as_ptr().wrapping_add(i.min(last) * len);
+    }
+    starts
+}
+
+#[inline(always)]
+fn multiply_tile<K: Step, const M: usize, const N: usize>(
+    step: K,
+    steps: usize,
+    panels: &[u32],
+    inputs: &[u32],
+    out: &mut [f32; MAX_TILE],
+) {
+    step.token().enter(
+        #[inline(always)]
+        || {
+            let lanes = K::Vector::LANES;
+            let (panel_words, input_words) =
+                (K::FORMAT.step_vectors() * lanes, K::FORMAT.step_input_words());
+            let panels = starts::<N>(panels, steps.saturating_mul(panel_words));
+            let inputs = starts::<M>(inputs, steps.saturating_mul(input_words));
+            let mut sums = [[K::Vector::splat(step.simd(), 0.0); N]; M];
+            for index in 0..steps {
+                let (mut panels, mut inputs) = (panels, inputs);
+                for j in 0..N {
+                    panels[j] = panels[j].wrapping_add(index * panel_words);
+                }
+                for i in 0..M {
+                    inputs[i] = inputs[i].wrapping_add(index * input_words);
+                }
+                // SAFETY: `starts` gave runs of `steps` whole steps, and this is one of those.
+                unsafe { step.add(panels, inputs, &mut sums) };
+            }
+            for i in 0..M {
+                for j in 0..N {
+                    sums[i][j].store(&mut out[(i * N + j) * lanes..]);
+                }
+            }
+        },
+    );
+}
+
+/// Loads the `vector`th vector of a step from each panel, and prefetches further along each.
+///
+/// # Safety
+/// That vector must be readable in every panel.
+#[inline(always)]
+unsafe fn read_panels<V: Vector<Scalar = f32>, const N: usize>(
+    simd: V::Simd,
+    panels: [*const u32; N],
+    vector: usize,
+) -> [V; N] {
+    let mut vectors = [V::splat(simd, 0.0); N];
+    for j in 0..N {
+        let words = panels[j].wrapping_add(vector * V::LANES);
+        prefetch(words.wrapping_add(PREFETCH_WORDS));
+        // SAFETY: the caller vouches for the bounds.
+        vectors[j] = unsafe { V::read(simd, words.cast()) };
+    }
+    vectors
+}

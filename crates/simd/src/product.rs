@@ -1,0 +1,130 @@
+//! The micro-kernel of attention: a matrix with any strides times a narrow dense one.
+
+use crate::{Real, Simd, Target, Vector, dispatch};
+
+/// The most vectors across a [`product`]. Three, with 8 or 4 rows, fill three quarters of the
+/// registers with sums and leave the rest for operands.
+pub const MAX_VECTORS: usize = 3;
+
+/// The left side of a [`product`]. Its elements are broadcast one by one, so any strides do.
+#[derive(Debug, Clone, Copy)]
+pub struct Factor<'a, R> {
+    /// Starts at row 0, depth 0.
+    pub values: &'a [R],
+    /// The distance between rows.
+    pub row_stride: usize,
+    /// The distance between steps along the sum.
+    pub depth_stride: usize,
+}
+
+/// What a [`product`] does with its output's old values.
+#[derive(Debug, Clone, Copy)]
+pub enum Update<'a, R> {
+    /// `c = a b`
+    Replace,
+    /// `c = c · factor + a b`, with one factor per column.
+    Rescale(&'a [R]),
+}
+
+/// Multiplies `a`, `[rows, depth]`, by the dense `b`, `[depth, width]`, into the dense `c`,
+/// `[rows, width]`.
+///
+/// Each output is one chain of multiply-adds from zero, in order of depth. It does not depend on
+/// the other columns, on the width, or on steps where its column of `b` is zero and `a` is finite.
+///
+/// # Panics
+/// Unless `width` is 1 to [`MAX_VECTORS`] whole vectors, and `a` covers the rows and the depth.
+pub fn product<R: Real>(
+    target: Target,
+    a: Factor<R>,
+    b: &[R],
+    c: &mut [R],
+    width: usize,
+    update: Update<R>,
+) {
+    dispatch!(target, |simd| choose_tile::<R::Vector<_>>(simd, a, b, c, width, update));
+}
+
+#[inline(always)]
+fn choose_tile<V: Vector>(
+    simd: V::Simd,
+    a: Factor<V::Scalar>,
+    b: &[V::Scalar],
+    c: &mut [V::Scalar],
+    width: usize,
+    update: Update<V::Scalar>,
+) {
+    assert!(width.is_multiple_of(V::LANES));
+    match (width / V::LANES, V::Simd::REGISTERS >= 32) {
+        (1, _) => tiles::<V, 8, 1>(simd, a, b, c, update),
+        (2, true) => tiles::<V, 8, 2>(simd, a, b, c, update),
+        (2, false) => tiles::<V, 4, 2>(simd, a, b, c, update),
+        (3, true) => tiles::<V, 8, 3>(simd, a, b, c, update),
+        (3, false) => tiles::<V, 4, 3>(simd, a, b, c, update),
+        _ => panic!("a product is 1 to {MAX_VECTORS} vectors wide"),
+    }
+}
+
+#[inline(always)]
+fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    simd: V::Simd,
+    a: Factor<V::Scalar>,
+    b: &[V::Scalar],
+    c: &mut [V::Scalar],
+    update: Update<V::Scalar>,
+) {
+    let width = VECTORS * V::LANES;
+    let (rows, depth) = (c.len() / width, b.len() / width);
+    if rows > 0 && depth > 0 {
+        let last_row = (rows - 1).saturating_mul(a.row_stride);
+        assert!(
+            last_row.saturating_add((depth - 1).saturating_mul(a.depth_stride)) < a.values.len()
+        );
+    }
+    for first in (0..rows).step_by(ROWS) {
+        // A short last tile repeats the last row, and stores only what it should.
+        let mut offsets = [0; ROWS];
+        for i in 0..ROWS {
+            offsets[i] = (first + i).min(rows - 1) * a.row_stride;
+        }
+        let mut sums = [[V::splat(simd, Real::ZERO); VECTORS]; ROWS];
+        let mut a_step = a.values.as_ptr();
+        for b_step in b.chunks_exact(width) {
+            let mut columns = sums[0];
+            for j in 0..VECTORS {
+                columns[j] = V::load(simd, &b_step[j * V::LANES..]);
+            }
+            for i in 0..ROWS {
+                // SAFETY: the last row's last step is in bounds, as asserted, and this is no further.
+                let factor = V::splat(simd, unsafe { *a_step.add(offsets[i]) });
+                for j in 0..VECTORS {
+                    sums[i][j] = factor.mul_add(columns[j], sums[i][j]);
+                }
+            }
+            a_step = a_step.wrapping_add(a.depth_stride);
+        }
+        for i in 0..ROWS {
+            if first + i < rows {
+                store_row(sums[i], &mut c[(first + i) * width..][..width], update);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn store_row<V: Vector, const VECTORS: usize>(
+    sums: [V; VECTORS],
+    row: &mut [V::Scalar],
+    update: Update<V::Scalar>,
+) {
+    for j in 0..VECTORS {
+        let (simd, at) = (sums[j].simd(), j * V::LANES);
+        let value = match update {
+            Update::Replace => sums[j],
+            Update::Rescale(factors) => {
+                V::load(simd, &row[at..]).mul_add(V::load(simd, &factors[at..]), sums[j])
+            }
+        };
+        value.store(&mut row[at..]);
+    }
+}
