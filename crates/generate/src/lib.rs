@@ -1,1 +1,22 @@
-//! Text generation: tokenizers, chat templates, sampling, streaming and hub downloads.
+#![doc = include_str!("../README.md")]
+
+mod error;
+mod files;
+mod generation;
+mod generator;
+#[cfg(feature = "hub")]
+pub mod hub;
+mod model;
+mod sampling;
+mod stream;
+mod template;
+mod tokenizer;
+
+pub use error::Error;
+pub use files::TextFiles;
+pub use generation::{Event, FinishReason, Generation, Reply};
+pub use generator::{Generator, Options, Prompt};
+pub use model::{Candidate, Feed, Limits, Model, Wanted};
+pub use sampling::Sampling;
+pub use template::{ChatTemplate, Message, Role};
+pub use tokenizer::Tokenizer;
