@@ -1,1 +1,25 @@
-//! The exact-attention contract: problems, masks, partial results and a serial reference.
+#![doc = include_str!("../README.md")]
+
+mod blocks;
+mod dense;
+mod error;
+mod host_cache;
+mod kernel;
+mod mask;
+mod merge;
+mod operand;
+mod positions;
+mod problem;
+mod serial;
+
+pub use blocks::BlockLayout;
+pub use dense::{DenseMask, DenseRow, DenseValues};
+pub use error::{Error, Result};
+pub use host_cache::{CachePage, HostCache};
+pub use kernel::{Attention, CacheShape};
+pub use mask::{Interval, Mask};
+pub use merge::{Mass, merge};
+pub use operand::{Accumulator, Layout, Operand, Order, Output, Scales, Storage};
+pub use positions::Positions;
+pub use problem::{Heads, Problem, Rows, Sequence};
+pub use serial::Serial;

@@ -19,6 +19,8 @@ mod cpu;
 mod device;
 mod element;
 mod error;
+pub mod quantise;
+mod shared;
 mod team;
 
 pub use cpu::Cpu;
@@ -26,3 +28,4 @@ pub use device::{Block, Device, Slice};
 pub use element::{DType, Element};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
+pub use shared::SharedSlice;
