@@ -1,1 +1,15 @@
-//! Collectives over MPI, with a deadline on every wait.
+//! Collectives over MPI. Without the feature `mpi` this crate is empty.
+//!
+#![cfg(feature = "mpi")]
+#![doc = include_str!("../README.md")]
+
+mod collectives;
+mod comm;
+mod raw;
+mod requests;
+mod session;
+mod watchdog;
+
+pub use comm::MpiComm;
+pub use mpi;
+pub use session::{Mpi, Options, library_version};

@@ -8,7 +8,7 @@ use headspan_comm::{Comm, Counts, Departure, Op, Result, Transfer};
 use headspan_tensor::{Cpu, Element};
 
 use crate::collectives::Block;
-use crate::group::{Group, Job, Seat};
+use crate::group::{Group, Job, Monitor, Seat};
 use crate::mail::{Desk, Letter};
 use crate::round::Bytes;
 
@@ -30,6 +30,11 @@ impl ShmComm {
     pub fn group(ranks: usize, timeout: Duration) -> Vec<Self> {
         let group = Group::new(Arc::new(Job::new(ranks, timeout)), 0..ranks);
         (0..ranks).map(|rank| Self::new(Member::new(rank, ranks), Arc::clone(&group))).collect()
+    }
+
+    /// A view of this communicator's job that outlives it.
+    pub fn monitor(&self) -> Monitor {
+        Monitor(Arc::clone(&self.group.job))
     }
 
     fn new(member: Member, group: Arc<Group>) -> Self {

@@ -28,6 +28,7 @@ use crate::wait::Signal;
 pub(crate) struct Padded<T>(pub(crate) T);
 
 /// What all the communicators split from one original share.
+#[derive(Debug)]
 pub(crate) struct Job {
     pub(crate) timeout: Duration,
     /// Whether ranks outnumber cores, so that spinning only keeps a peer from running.
@@ -50,6 +51,17 @@ impl Job {
             }
             Some(error) => Err(error.clone()),
         }
+    }
+}
+
+/// Tells whoever owns the ranks' threads how their job failed, without being a rank.
+#[derive(Debug, Clone)]
+pub struct Monitor(pub(crate) Arc<Job>);
+
+impl Monitor {
+    /// The first failure of any call. Later calls on all ranks repeat it.
+    pub fn failure(&self) -> Option<&Error> {
+        self.0.failure.get()
     }
 }
 

@@ -12,6 +12,7 @@ use std::thread;
 use std::time::Duration;
 
 pub use comm::ShmComm;
+pub use group::Monitor;
 
 /// Runs `work` on `ranks` threads, each with its end of one communicator, and returns their results
 /// in rank order. No rank waits longer than `timeout` for another.
