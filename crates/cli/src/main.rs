@@ -1,6 +1,8 @@
 //! The `headspan` command: arguments, environment, progress and printing.
 
 #[allow(dead_code)]
+mod compute;
+#[allow(dead_code)]
 mod exit;
 #[allow(dead_code)]
 mod files;

@@ -1,0 +1,34 @@
+//! Starting ranks: as threads of this process, or as its place in an MPI job.
+//!
+//! ```
+//! use headspan_comm::{Comm, Op};
+//! use headspan_engine::launch::{LaunchError, LaunchOptions, Ranks};
+//!
+//! let mut options = LaunchOptions::default();
+//! options.ranks = Some(3);
+//! let count = Ranks::run(&options, |rank| {
+//!     let mut count = [1_u32];
+//!     rank.comm.all_reduce(None, &mut count[..], Op::Sum)?;
+//!     Ok::<_, LaunchError>(count[0])
+//! })?;
+//! assert_eq!(count, Some(3));
+//! # Ok::<(), LaunchError>(())
+//! ```
+
+mod agree;
+mod cores;
+mod error;
+mod host_comm;
+mod launcher;
+mod options;
+mod rank;
+mod ranks;
+
+pub use self::agree::{agree, all_gather_text};
+pub use self::cores::Cores;
+pub use self::error::LaunchError;
+pub use self::host_comm::HostComm;
+pub use self::launcher::Launcher;
+pub use self::options::{CommKind, DeviceKind, LaunchOptions};
+pub use self::rank::Rank;
+pub use self::ranks::Ranks;

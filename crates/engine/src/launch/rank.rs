@@ -1,0 +1,61 @@
+use headspan_comm::Comm;
+use headspan_simd::Isa;
+use headspan_tensor::Cpu;
+use serde::{Deserialize, Serialize};
+
+use super::agree::all_gather_values;
+use super::{Cores, HostComm, LaunchError, LaunchOptions, agree};
+
+/// What a job is given on each rank.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Rank {
+    /// The communicator of all ranks.
+    pub comm: HostComm,
+    /// This rank's threads.
+    pub cpu: Cpu,
+    /// The instruction set of all ranks, which this CPU has.
+    pub isa: Isa,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Machine {
+    cores: Cores,
+    isas: Vec<String>,
+}
+
+impl Rank {
+    /// Checks that the ranks belong together, and shares out the cores.
+    pub(super) fn new(comm: HostComm, options: &LaunchOptions) -> Result<Self, LaunchError> {
+        let facts = [
+            ("the version of Headspan", env!("CARGO_PKG_VERSION").into()),
+            ("--device", options.device.to_string()),
+            ("--isa", options.isa.map_or("auto".into(), |isa| isa.to_string())),
+            ("--timeout", options.timeout.as_secs_f64().to_string()),
+        ];
+        agree(&comm, &facts)?;
+
+        let available = Isa::available();
+        let isas = available.iter().map(Isa::to_string).collect();
+        let machines = all_gather_values(&comm, &Machine { cores: Cores::of_this_thread(), isas })?;
+        // Ranks on different instruction sets would pack and round differently.
+        let common = available
+            .into_iter()
+            .rfind(|isa| machines.iter().all(|machine| machine.isas.contains(&isa.to_string())));
+        let isa = options.isa.or(common).unwrap_or(Isa::Portable);
+
+        let all: Vec<_> = machines.into_iter().map(|machine| machine.cores).collect();
+        let cores = &all[comm.rank()];
+        if comm.rank() == 0 && comm.name() == "mpi" {
+            if let Some(ranks) = options.ranks.filter(|&ranks| ranks != comm.size()) {
+                tracing::warn!("--ranks {ranks} is ignored: the launcher started {}", comm.size());
+            }
+            if options.threads != Some(1) && cores.is_one_of_many() {
+                tracing::warn!("{}", cores.binding_hint());
+            }
+        }
+        let threads =
+            options.threads.unwrap_or_else(|| cores.share(&comm.on_node(comm.rank(), &all)));
+        Ok(Self { comm, cpu: Cpu::new(threads)?, isa })
+    }
+}
