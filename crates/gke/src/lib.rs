@@ -1,1 +1,18 @@
-//! Generates and checks GKE manifests for GPUDirect-TCPX and TCPXO.
+#![doc = include_str!("../README.md")]
+
+mod check;
+mod error;
+mod job;
+mod names;
+mod setup;
+mod stack;
+mod verify;
+mod yaml;
+
+pub use check::{Checked, Checker, Finding, Report, Severity};
+pub use error::{Error, Result};
+pub use job::Job;
+pub use setup::{File, Setup, SetupFiles};
+pub use stack::Stack;
+pub use verify::{Comparison, Verdict, Verifier};
+pub use yaml::MAX_MANIFEST_BYTES;

@@ -1,0 +1,158 @@
+//! Checks anyone's manifest against a stack's facts.
+
+mod annotations;
+mod environment;
+mod mpi_job;
+mod networks;
+mod node;
+mod pod;
+mod report;
+mod shell;
+mod sidecar;
+mod structure;
+mod variables;
+mod volumes;
+
+use std::collections::HashMap;
+
+pub use report::{Checked, Finding, Report, Severity};
+
+use crate::error::one_line;
+use crate::stack::annotation;
+use crate::yaml::{self, Field, SyntaxError};
+use crate::{Stack, names};
+use pod::{Pod, Template};
+use report::Findings;
+
+/// Checks Pods, Jobs, CronJobs, Deployments, ReplicaSets, StatefulSets, JobSets and MPIJobs, and the
+/// network objects beside them. Other objects, and pods with no sign of GPUDirect, are left alone.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Checker {
+    /// The stack to hold every GPU pod against. By default each pod's own settings tell.
+    pub stack: Option<Stack>,
+    /// The plugin that the cluster's installer deploys. By default that of an installer in the same
+    /// file, else the one that a generated job records, else that of [`Setup`](crate::Setup).
+    pub plugin_tag: Option<String>,
+}
+
+impl Checker {
+    /// Checks a YAML or JSON text of any number of documents. A syntax error is a finding too.
+    pub fn check(&self, text: &str) -> Report {
+        let documents = match yaml::read(text) {
+            Ok(documents) => documents,
+            Err(error) => {
+                return Report { checked: vec![], findings: vec![unreadable(text, &error)] };
+            }
+        };
+        let roots = documents.iter().map(Field::root).filter(Field::has_value);
+        let objects: Vec<_> = roots.flat_map(unpack).collect();
+        let file = Surroundings::new(&objects);
+        let mut report = Report::default();
+        let mut saw_network = false;
+        for object in &objects {
+            let findings = &mut Findings { object: &title(object), report: &mut report };
+            structure::check_object(object, findings);
+            saw_network |= networks::check(object, &file, findings);
+            for template in Template::all_in(object) {
+                self.check_template(&template, &file, findings);
+            }
+        }
+        if report.checked.is_empty() && !saw_network && report.passed() {
+            let cause = "there is no pod here that shows any sign of GPUDirect";
+            let fix = "check the right file, or name the stack to have every GPU pod checked";
+            report.findings.push(about_the_file(1, cause.into(), fix));
+        }
+        report.findings.sort_by_key(|finding| finding.line);
+        report
+    }
+
+    fn check_template(
+        &self,
+        template: &Template<'_>,
+        file: &Surroundings<'_>,
+        findings: &mut Findings<'_>,
+    ) {
+        structure::check_template(template, findings);
+        let forced = self.stack.filter(|_| template.uses_gpus());
+        let Some(stack) = forced.or_else(|| Some(self.stack.unwrap_or(template.guess_stack()?)))
+        else {
+            return;
+        };
+        let recorded = template.annotations().get(annotation::PLUGIN).text();
+        let plugin = (self.plugin_tag.as_deref())
+            .or(file.installed_plugins.get(&stack).copied())
+            .or(recorded)
+            .unwrap_or(stack.facts().pinned_plugin);
+        let pod = Pod::new(template, stack, plugin);
+        let checked =
+            Checked { object: findings.object.to_owned(), stack, plugin: pod.plugin.clone() };
+        findings.report.checked.push(checked);
+
+        node::check(&pod, findings);
+        annotations::check(&pod, file, findings);
+        sidecar::check(&pod, findings);
+        volumes::check(&pod, findings);
+        variables::check(&pod, file, findings);
+        mpi_job::check(&pod, file, findings);
+    }
+}
+
+/// What the other objects of a file say about a pod.
+struct Surroundings<'a> {
+    /// By kind and name.
+    objects: HashMap<(&'a str, &'a str), Field<'a>>,
+    installed_plugins: HashMap<Stack, &'a str>,
+}
+
+impl<'a> Surroundings<'a> {
+    fn new(objects: &[Field<'a>]) -> Self {
+        let named = |object: &Field<'a>| {
+            Some(((object.get("kind").text()?, object.at("metadata.name").text()?), object.clone()))
+        };
+        let plugin = |container: Field<'a>| {
+            let (repository, tag) = names::split_image(container.get("image").text()?);
+            let stack =
+                Stack::ALL.into_iter().find(|stack| stack.facts().plugin_image == repository)?;
+            Some((stack, tag?))
+        };
+        let daemon_sets = objects.iter().filter(|object| object.get("kind").is("DaemonSet"));
+        let containers =
+            daemon_sets.flat_map(|object| pod::containers(&object.at("spec.template.spec")));
+        Self {
+            objects: objects.iter().filter_map(named).collect(),
+            installed_plugins: containers.filter_map(plugin).collect(),
+        }
+    }
+
+    fn find(&self, kind: &'a str, name: &'a str) -> Option<&Field<'a>> {
+        self.objects.get(&(kind, name))
+    }
+}
+
+/// The objects of a document: itself, or the items of what `kubectl get` prints for several.
+fn unpack(document: Field<'_>) -> Vec<Field<'_>> {
+    let is_list = document.get("kind").text().is_some_and(|kind| kind.ends_with("List"));
+    let items = document.get("items");
+    if is_list && items.is_list() { items.items().collect() } else { vec![document] }
+}
+
+fn title(object: &Field<'_>) -> String {
+    let parts = [object.get("kind").text(), object.at("metadata.name").text()];
+    parts.into_iter().flatten().map(one_line).collect::<Vec<_>>().join(" ")
+}
+
+fn unreadable(text: &str, error: &SyntaxError) -> Finding {
+    let mut nearby = text.lines().skip(error.line.saturating_sub(2)).take(2);
+    let fix = if nearby.any(|line| line.trim() == "...") {
+        "replace the `...` placeholder with real fields, or remove it"
+    } else {
+        "correct the file at this line or just above it; look at the indentation first"
+    };
+    about_the_file(error.line, format!("the file cannot be read as YAML: {}", error.cause), fix)
+}
+
+fn about_the_file(line: usize, cause: String, fix: &str) -> Finding {
+    let (object, path) = Default::default();
+    Finding { severity: Severity::Error, line, object, path, cause, fix: fix.into() }
+}

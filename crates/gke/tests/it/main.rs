@@ -1,0 +1,10 @@
+//! The crate as its users call it.
+
+mod check;
+mod formats;
+mod job;
+mod kubernetes;
+mod mistakes;
+mod setup;
+mod support;
+mod verify;
