@@ -1,1 +1,25 @@
-//! Exact attention on the CPU: SIMD flash and three-pass kernels over ndarray views.
+#![doc = include_str!("../README.md")]
+// Register tiles are indexed arrays: the loops unroll, and iterators' closures might not inline.
+#![allow(clippy::needless_range_loop)]
+
+mod aligned;
+mod arrays;
+mod call;
+mod decode;
+mod flash;
+mod kernel;
+mod sight;
+mod source;
+mod standard;
+mod stripe;
+
+pub use arrays::{Input, Options, Partial, quantise};
+pub use headspan_attention::{BlockLayout, DenseMask, DenseValues, Error, Mask, Result};
+pub use headspan_simd::Isa;
+pub use headspan_tensor::{Cpu, bf16, f16};
+pub use kernel::{Algorithm, CpuAttention};
+pub use source::Stored;
+
+/// The keys in a tile: a page of the cache, and the bits of a [`sight::Keys`]. Tiles start at
+/// multiples of this, whatever the queries, so that a row's sums never depend on its neighbours.
+const TILE: usize = headspan_attention::HostCache::PAGE;

@@ -1,0 +1,129 @@
+use std::ops::Range;
+
+use headspan_attention::{Mass, Order, Problem, Rows, Sequence};
+use headspan_simd::{Real, Target, Widen};
+use headspan_tensor::{Cpu, SharedSlice};
+
+use crate::TILE;
+use crate::source::{Number, Source, Stored, Tile};
+
+/// Queries of any type that widens to `R`.
+pub(crate) trait Queries<R>: Sync {
+    /// Widens one query, times `scale`, into `to`, padded with zeros to whole vectors.
+    fn load(&self, target: Target, rows: Rows, head: usize, token: usize, scale: R, to: &mut [R]);
+}
+
+impl<Q: Widen> Queries<Q::Real> for &dyn Source<Q> {
+    fn load(
+        &self,
+        target: Target,
+        rows: Rows,
+        head: usize,
+        token: usize,
+        scale: Q::Real,
+        to: &mut [Q::Real],
+    ) {
+        self.tile(rows, head, token..token + 1).widen(target, scale, to, 0);
+    }
+}
+
+/// One KV head of one sequence. Its *rows* are its queries, token by token and, within a token,
+/// the query heads of the group.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Group {
+    pub(crate) queries: Rows,
+    pub(crate) keys: Rows,
+    pub(crate) kv_head: usize,
+}
+
+impl Group {
+    /// The keys of a tile that exist.
+    pub(crate) fn tile_keys(self, tile: usize) -> Range<usize> {
+        tile * TILE..self.keys.len.min((tile + 1) * TILE)
+    }
+}
+
+/// What does not depend on the type of the keys: the problem, its queries and its output.
+pub(crate) struct Call<'a, R> {
+    pub(crate) cpu: &'a Cpu,
+    pub(crate) target: Target,
+    pub(crate) lanes: usize,
+    pub(crate) problem: &'a Problem,
+    pub(crate) queries: &'a dyn Queries<R>,
+    pub(crate) order: Order,
+    pub(crate) values: SharedSlice<'a, R>,
+    pub(crate) log_sum_exp: Option<SharedSlice<'a, R>>,
+}
+
+impl<R: Number> Call<'_, R> {
+    /// The groups of the sequences that `wanted` picks.
+    pub(crate) fn groups(&self, wanted: impl Fn(&Sequence) -> bool) -> impl Iterator<Item = Group> {
+        let sequences = self.problem.placed().filter(move |(sequence, ..)| wanted(sequence));
+        sequences.flat_map(|(_, queries, keys)| {
+            (0..self.problem.heads.kv).map(move |kv_head| Group { queries, keys, kv_head })
+        })
+    }
+
+    pub(crate) fn rows(&self, group: Group) -> usize {
+        group.queries.len * self.problem.heads.group()
+    }
+
+    pub(crate) fn sequence(&self, group: Group) -> &Sequence {
+        &self.problem.sequences[group.queries.sequence]
+    }
+
+    /// The query head and the token of a row.
+    pub(crate) fn locate(&self, group: Group, row: usize) -> (usize, usize) {
+        let size = self.problem.heads.group();
+        (group.kv_head * size + row % size, row / size)
+    }
+
+    /// `dim`, rounded up to whole vectors.
+    pub(crate) fn padded(&self, dim: usize) -> usize {
+        dim.next_multiple_of(self.lanes)
+    }
+
+    /// Loads a row's query, with the scale folded in.
+    pub(crate) fn load_query(&self, group: Group, row: usize, to: &mut [R]) {
+        let (head, token) = self.locate(group, row);
+        let scale = Real::from_f64(self.problem.scale);
+        self.queries.load(self.target, group.queries, head, token, scale, to);
+    }
+
+    /// Writes a finished row.
+    ///
+    /// # Safety
+    /// No other thread may be writing the same row.
+    pub(crate) unsafe fn write(&self, group: Group, row: usize, result: &[R], mass: Mass) {
+        let (head, token) = self.locate(group, row);
+        let (heads, dim) = (self.problem.heads.query, self.problem.heads.value_dim);
+        let index = self.order.row(group.queries, heads, head, token);
+        // SAFETY: different rows have different indices, and the caller has this row to itself.
+        let to = unsafe { self.values.part(index * dim..(index + 1) * dim) };
+        if mass.sum == 0.0 {
+            to.fill(R::ZERO);
+        } else {
+            to.copy_from_slice(&result[..dim]);
+        }
+        if let Some(log_sum_exp) = &self.log_sum_exp {
+            // SAFETY: as above.
+            unsafe { log_sum_exp.part(index..index + 1)[0] = Real::from_f64(mass.log()) };
+        }
+    }
+}
+
+/// The keys and the values of a call.
+pub(crate) struct KeyValues<'a, E> {
+    pub(crate) keys: &'a dyn Source<E>,
+    pub(crate) values: &'a dyn Source<E>,
+}
+
+impl<E: Stored> KeyValues<'_, E> {
+    pub(crate) fn key_tile(&self, group: Group, tile: usize) -> Tile<'_, E> {
+        self.keys.tile(group.keys, group.kv_head, group.tile_keys(tile))
+    }
+
+    pub(crate) fn value_tile(&self, group: Group, tile: usize) -> Tile<'_, E> {
+        self.values.tile(group.keys, group.kv_head, group.tile_keys(tile))
+    }
+}

@@ -1,0 +1,115 @@
+//! The flash kernel's prefill path: each task takes a few stripes through the keys, tile by tile,
+//! and never holds more than one stripe's scores on one tile.
+
+use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
+
+use headspan_attention::Sequence;
+
+use crate::aligned::Aligned;
+use crate::call::{Call, Group, KeyValues};
+use crate::source::{Number, Stored};
+use crate::stripe::{self, Stripe, Wide};
+use crate::{TILE, sight};
+
+/// The most bytes of stripes in a task. More stripes share each fetch of a tile, until they no
+/// longer fit in L2 beside it.
+const TASK_BYTES: usize = 512 << 10;
+
+#[derive(Default)]
+pub(crate) struct Flash<R: Number> {
+    tasks: Vec<(Group, Range<usize>)>,
+    workers: Vec<Mutex<Worker<R>>>,
+}
+
+#[derive(Default)]
+struct Worker<R: Number> {
+    stripes: Vec<Stripe<R>>,
+    keys: Wide<R>,
+    values: Wide<R>,
+    scores: Aligned<R>,
+    spare: Aligned<R>,
+}
+
+impl<R: Number> Flash<R> {
+    pub(crate) fn run<E: Stored<Real = R>>(
+        &mut self,
+        call: &Call<R>,
+        data: &KeyValues<E>,
+        wanted: impl Fn(&Sequence) -> bool,
+    ) {
+        self.cut_tasks(call, wanted);
+        let tasks = &self.tasks;
+        call.cpu.for_each_with(&mut self.workers, tasks.len(), |worker, index| {
+            // SAFETY: the tasks partition the rows.
+            unsafe { worker.attend(call, data, tasks[index].clone()) };
+        });
+    }
+
+    /// Late rows come first, as they see the most keys, and tasks shrink towards the end, so that
+    /// the threads finish together.
+    fn cut_tasks(&mut self, call: &Call<R>, wanted: impl Fn(&Sequence) -> bool) {
+        let (heads, width) = (call.problem.heads, stripe::full_width(call));
+        let most =
+            (TASK_BYTES / (width * (heads.key_dim + heads.value_dim) * size_of::<R>())).max(1);
+        let mut left: usize =
+            call.groups(&wanted).map(|group| call.rows(group).div_ceil(width)).sum();
+        self.tasks.clear();
+        for group in call.groups(&wanted) {
+            let mut end = call.rows(group);
+            while end > 0 {
+                let stripes =
+                    (left / (2 * call.cpu.threads() - 1)).clamp(1, most).min(end.div_ceil(width));
+                let start = (end.div_ceil(width) - stripes) * width;
+                self.tasks.push((group, start..end));
+                (end, left) = (start, left - stripes);
+            }
+        }
+    }
+
+    /// The scratch of the thread that has the most.
+    pub(crate) fn scratch_bytes(&self) -> usize {
+        let bytes = |worker: &Mutex<Worker<R>>| {
+            let Worker { stripes, keys, values, scores, spare } =
+                &*worker.lock().unwrap_or_else(PoisonError::into_inner);
+            let stripes: usize = stripes.iter().map(Stripe::bytes).sum();
+            stripes + keys.bytes() + values.bytes() + scores.bytes() + spare.bytes()
+        };
+        size_of_val(&*self.tasks) + self.workers.iter().map(bytes).max().unwrap_or(0)
+    }
+}
+
+impl<R: Number> Worker<R> {
+    /// # Safety
+    /// No other task may have any of these rows.
+    unsafe fn attend<E: Stored<Real = R>>(
+        &mut self,
+        call: &Call<R>,
+        data: &KeyValues<E>,
+        task: (Group, Range<usize>),
+    ) {
+        let group = task.0;
+        let stripes = stripe::start_all(&mut self.stripes, call, task, &mut self.spare);
+        self.scores.resize(TILE * stripe::full_width(call));
+        for tile in stripe::tiles(stripes) {
+            let seen = stripe::look_all(stripes, call, tile);
+            if seen == 0 {
+                continue;
+            }
+            self.keys.load(call, &data.key_tile(group, tile), seen);
+            self.values.load(call, &data.value_tile(group, tile), seen);
+            for stripe in stripes.iter_mut().filter(|stripe| stripe.sight.any != 0) {
+                let keys = sight::span(stripe.sight.any);
+                let scores = &mut self.scores[..keys.len() * stripe.width];
+                stripe.score(call, tile, keys.clone(), &self.keys, scores);
+                stripe.raise_max(call, scores);
+                stripe.exponentiate(call, scores);
+                stripe.accumulate(call, keys, &self.values, scores);
+            }
+        }
+        for stripe in stripes {
+            // SAFETY: the stripes partition this task's rows.
+            unsafe { stripe.finish(call, &mut self.spare) };
+        }
+    }
+}

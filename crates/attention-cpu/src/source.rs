@@ -1,0 +1,221 @@
+//! Where rows come from: strided slices, arrays and cache pages, all read as [`Tile`]s.
+
+// `Stored` is sealed by a supertrait that names these types.
+#![allow(unreachable_pub)]
+
+use std::ops::Range;
+
+use headspan_attention::{Accumulator, HostCache, Layout, Operand, Problem, Rows, Storage};
+use headspan_simd::{Real, Simd, Target, Vector, Widen, dispatch, prefetch};
+use headspan_tensor::{Cpu, bf16, f16};
+use ndarray::{ArrayView2, ShapeBuilder, s};
+
+use crate::TILE;
+use crate::aligned::LINE;
+
+/// A type that the kernels compute in.
+pub trait Number: Real + Accumulator {}
+
+impl Number for f32 {}
+impl Number for f64 {}
+
+pub(crate) type VectorOf<E, S> = <<E as Widen>::Real as Real>::Vector<S>;
+
+/// A type that the kernels read: `f64`, `f32`, `f16`, `bf16` or `i8`.
+pub trait Stored: Storage + Erase {}
+
+pub trait Erase: Widen<Real: Number> {
+    fn erase<'a, const N: usize>(sources: [&'a dyn Source<Self>; N]) -> Any<'a, N>;
+}
+
+macro_rules! stored {
+    ($($variant:ident: $type:ty),*) => {
+        /// Sources of one type, known at run time. Passing through this keeps the kernels out of
+        /// callers' generic code, so they are compiled once, with this crate's optimisation.
+        #[derive(Clone, Copy)]
+        pub enum Any<'a, const N: usize> {
+            $($variant([&'a dyn Source<$type>; N]),)*
+        }
+
+        $(
+            impl Stored for $type {}
+
+            impl Erase for $type {
+                fn erase<'a, const N: usize>(sources: [&'a dyn Source<Self>; N]) -> Any<'a, N> {
+                    Any::$variant(sources)
+                }
+            }
+        )*
+    };
+}
+
+stored!(F64: f64, F32: f32, F16: f16, Bf16: bf16, I8: i8);
+
+/// The queries, the keys or the values of a batch.
+pub trait Source<E>: Sync {
+    /// Some tokens of one head of one sequence, all inside one multiple of [`TILE`].
+    fn tile(&self, rows: Rows, head: usize, tokens: Range<usize>) -> Tile<'_, E>;
+}
+
+/// Rows of a [`Source`]. Each is contiguous.
+#[derive(Clone, Copy)]
+pub struct Tile<'a, E> {
+    values: ArrayView2<'a, E>,
+    scales: Option<ArrayView2<'a, f32>>,
+    /// Shifting a column right by this gives its scale's index.
+    block_shift: u32,
+}
+
+/// One row of a [`Tile`].
+#[derive(Clone, Copy)]
+pub(crate) struct Row<'a, E> {
+    values: &'a [E],
+    scales: &'a [f32],
+    block_shift: u32,
+}
+
+#[inline(always)]
+fn row_of<T>(matrix: ArrayView2<'_, T>, index: usize) -> &[T] {
+    matrix.index_axis_move(ndarray::Axis(0), index).to_slice().expect("rows are contiguous")
+}
+
+impl<'a, E: Widen> Tile<'a, E> {
+    const SCALED: bool = size_of::<E>() == 1;
+
+    pub(crate) fn new(values: ArrayView2<'a, E>, scales: Option<ArrayView2<'a, f32>>) -> Self {
+        let block = values.ncols() / scales.map_or(1, |scales| scales.ncols());
+        Self { values, scales, block_shift: block.next_power_of_two().ilog2() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn dim(&self) -> usize {
+        self.values.ncols()
+    }
+
+    #[inline(always)]
+    pub(crate) fn row(&self, index: usize) -> Row<'a, E> {
+        let scales = match self.scales {
+            Some(scales) if Self::SCALED => row_of(scales, index),
+            _ => &[],
+        };
+        Row { values: row_of(self.values, index), scales, block_shift: self.block_shift }
+    }
+
+    /// Starts fetching some columns of a row. The row need not exist.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, index: usize, columns: Range<usize>) {
+        let row = self.values.as_ptr().wrapping_offset(index as isize * self.values.strides()[0]);
+        let mut column = columns.start;
+        while column < columns.end {
+            prefetch(row.wrapping_add(column));
+            column += LINE / size_of::<E>();
+        }
+    }
+
+    /// Widens each row, times `factor`, into rows `stride` apart, padded with zeros to whole vectors.
+    pub(crate) fn widen(&self, target: Target, factor: E::Real, to: &mut [E::Real], stride: usize) {
+        dispatch!(target, |simd| self.widen_with(simd, factor, to, stride));
+    }
+
+    #[inline(always)]
+    fn widen_with<S: Simd>(&self, simd: S, factor: E::Real, to: &mut [E::Real], stride: usize) {
+        let (lanes, factor) = (VectorOf::<E, S>::LANES, Vector::splat(simd, factor));
+        let whole = self.dim() / lanes * lanes;
+        for index in 0..self.values.nrows() {
+            let (row, to) = (self.row(index), &mut to[index * stride..]);
+            for column in (0..whole).step_by(lanes) {
+                (row.load::<S, true>(simd, column) * factor).store(&mut to[column..]);
+            }
+            if whole < self.dim() {
+                (row.load::<S, false>(simd, whole) * factor).store(&mut to[whole..]);
+            }
+        }
+    }
+}
+
+impl<E: Widen> Row<'_, E> {
+    /// The numbers from `column` on. Unless the vector is known to be `WHOLE`, zeros pad it.
+    #[inline(always)]
+    pub(crate) fn load<S: Simd, const WHOLE: bool>(
+        &self,
+        simd: S,
+        column: usize,
+    ) -> VectorOf<E, S> {
+        let from = &self.values[column..];
+        let wide = if WHOLE { E::widen(simd, from) } else { E::widen_padded(simd, from) };
+        if !Tile::<E>::SCALED {
+            return wide;
+        }
+        let scale = self.scales[column >> self.block_shift];
+        wide * Vector::splat(simd, Real::from_f64(scale.into()))
+    }
+}
+
+fn strided<T>(values: &[T], rows: usize, columns: usize, stride: usize) -> ArrayView2<'_, T> {
+    // A lone row's stride is arbitrary, and need not fit an `isize`.
+    let stride = if rows > 1 { stride } else { 0 };
+    ArrayView2::from_shape((rows, columns).strides((stride, 1)), values)
+        .expect("bounds were checked")
+}
+
+/// An [`Operand`] whose bounds have been checked.
+pub(crate) struct Strided<'a, E> {
+    values: (&'a [E], Layout, usize),
+    scales: Option<(&'a [f32], Layout, usize)>,
+}
+
+impl<'a, E: Stored> Strided<'a, E> {
+    /// `T` must be `E`: the caller has matched on its `DType`.
+    pub(crate) fn new<T: Storage>(operand: Operand<'a, Cpu, T>, dim: usize) -> Self {
+        Self {
+            values: (bytemuck::cast_slice(operand.values), operand.layout, dim),
+            scales: operand.scales.map(|scales| (scales.values, scales.layout, scales.per_row)),
+        }
+    }
+}
+
+impl<E: Widen> Source<E> for Strided<'_, E> {
+    fn tile(&self, rows: Rows, head: usize, tokens: Range<usize>) -> Tile<'_, E> {
+        fn cut<'a, T>(
+            (values, layout, dim): (&'a [T], Layout, usize),
+            rows: Rows,
+            head: usize,
+            tokens: &Range<usize>,
+        ) -> ArrayView2<'a, T> {
+            strided(
+                &values[layout.offset(rows, head, tokens.start)..],
+                tokens.len(),
+                dim,
+                layout.token,
+            )
+        }
+        let scales = self.scales.map(|scales| cut(scales, rows, head, &tokens));
+        Tile::new(cut(self.values, rows, head, &tokens), scales)
+    }
+}
+
+/// The keys, or the values, of one layer of a cache.
+pub(crate) struct Cached<'a> {
+    pub(crate) cache: &'a HostCache,
+    pub(crate) problem: &'a Problem,
+    pub(crate) layer: usize,
+    pub(crate) values: bool,
+}
+
+impl<E: Widen> Source<E> for Cached<'_> {
+    fn tile(&self, rows: Rows, head: usize, tokens: Range<usize>) -> Tile<'_, E> {
+        fn cut<'a, T>(part: &'a [T], tokens: &Range<usize>) -> ArrayView2<'a, T> {
+            let dim = part.len() / TILE;
+            strided(part, TILE, dim, dim)
+                .slice_move(s![tokens.start % TILE..(tokens.end - 1) % TILE + 1, ..])
+        }
+        let id = self.problem.sequences[rows.sequence].id;
+        let page = self.cache.page(id, self.layer, head, tokens.start / TILE);
+        let (values, scales) = if self.values {
+            (page.values, page.value_scales)
+        } else {
+            (page.keys, page.key_scales)
+        };
+        Tile::new(cut(values, &tokens), (!scales.is_empty()).then(|| cut(scales, &tokens)))
+    }
+}
