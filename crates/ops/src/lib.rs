@@ -1,1 +1,11 @@
-//! Transformer operations behind one trait, and their CPU kernels over packed weights.
+#![doc = include_str!("../README.md")]
+
+mod cpu;
+mod error;
+mod ops;
+mod precision;
+
+pub use cpu::{CpuOps, CpuWeight};
+pub use error::{Error, Result};
+pub use ops::{Matrix, Norm, Ops, Rotation};
+pub use precision::{Activations, WeightFormat};

@@ -68,7 +68,7 @@ impl FromStr for Isa {
 }
 
 /// An instruction set that this CPU has, with its token. [`dispatch!`] runs kernels on it.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Target {
     #[doc(hidden)]
     Portable(arch::Portable),

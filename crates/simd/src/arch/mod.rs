@@ -10,7 +10,7 @@ use crate::{Simd, Token};
 macro_rules! token {
     ($(#[$doc:meta])* $name:ident, $detected:ident, $($feature:tt),+) => {
         $(#[$doc])*
-        #[derive(Debug, Clone, Copy)]
+        #[derive(Debug, Clone, Copy, PartialEq, Eq)]
         pub struct $name(());
 
         impl $name {
@@ -160,6 +160,13 @@ pub(crate) trait ByteDot: Token {
     /// Adds the products of each lane's four bytes of `weights` with the four of `inputs`.
     fn dot(self, sums: Self::Sums, weights: <Self::Simd as Simd>::F32, inputs: u32) -> Self::Sums;
     fn to_f32(self, sums: Self::Sums) -> <Self::Simd as Simd>::F32;
+}
+
+pub(crate) fn is_amd() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 /// Asks for the cache line at `address` to be brought to L2. Any address will do.

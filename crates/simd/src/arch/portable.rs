@@ -7,7 +7,7 @@ use super::ByteDot;
 use crate::{Isa, Real, Simd, Token, Vector};
 
 /// The fallback that runs anywhere: 128-bit arrays, which compilers map to the baseline's vectors.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Portable;
 
 #[derive(Clone, Copy)]

@@ -11,7 +11,9 @@ mod step;
 
 use step::Step;
 
-use crate::arch::{self, ByteDot};
+use crate::arch;
+#[cfg(target_arch = "x86_64")]
+use crate::arch::ByteDot;
 use crate::{Simd, Target, Token, Vector, dispatch, prefetch};
 
 /// How far ahead of each panel's stream to prefetch, in words: enough to cover memory's latency.
@@ -81,14 +83,14 @@ pub struct Tile {
 }
 
 /// The micro-kernels of one format on one instruction set.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Kernel {
     format: Format,
     unit: Unit,
 }
 
 /// The instructions that do the multiplying.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Unit {
     Base(Target),
     #[cfg(target_arch = "x86_64")]
@@ -128,20 +130,45 @@ macro_rules! with_step {
 }
 
 impl Kernel {
-    /// `None` only for [`Format::Bf16Dot`], where the instruction set has no such product.
-    pub fn new(target: Target, format: Format) -> Option<Self> {
+    /// The kernel for `format`, with the dot-product instructions that this CPU adds to `target`.
+    /// Without one for bf16, [`Format::Bf16Dot`] becomes [`Format::Bf16`].
+    pub fn new(target: Target, format: Format) -> Self {
         let unit = match (target, format) {
             #[cfg(target_arch = "x86_64")]
-            (Target::Avx512(_), Format::Bf16Dot) => Unit::Bf16(arch::Avx512Bf16::detect()?),
-            (_, Format::Bf16Dot) => return None,
+            (Target::Avx512(_), Format::Bf16Dot) => arch::Avx512Bf16::detect().map(Unit::Bf16),
             #[cfg(target_arch = "x86_64")]
-            (Target::Avx512(_), Format::Q8) => match arch::Avx512Vnni::detect() {
-                Some(vnni) => Unit::Vnni(vnni),
-                None => Unit::Base(arch::Avx2::detect().map_or(target, Target::Avx2)),
-            },
-            _ => Unit::Base(target),
+            (Target::Avx512(_), Format::Q8) => {
+                let narrower = || {
+                    Unit::Base(
+                        arch::Avx2::detect().map_or(Target::Portable(arch::Portable), Target::Avx2),
+                    )
+                };
+                Some(arch::Avx512Vnni::detect().map_or_else(narrower, Unit::Vnni))
+            }
+            _ => None,
         };
-        Some(Self { format, unit })
+        match unit {
+            Some(unit) => Self { format, unit },
+            None if format == Format::Bf16Dot => Self::new(target, Format::Bf16),
+            None => Self { format, unit: Unit::Base(target) },
+        }
+    }
+
+    /// Whether [`Format::Bf16Dot`] beats [`Format::Bf16`] here. AMD's cores issue the dot product
+    /// as fast as an FMA, for twice the work; Intel's split it into several operations.
+    pub fn bf16_dot_pays(target: Target) -> bool {
+        Self::new(target, Format::Bf16Dot).format == Format::Bf16Dot && arch::is_amd()
+    }
+
+    /// The instruction set whose vectors are as wide as a panel.
+    pub fn target(self) -> Target {
+        match self.unit {
+            Unit::Base(target) => target,
+            #[cfg(target_arch = "x86_64")]
+            Unit::Bf16(token) => Target::Avx512(token.simd()),
+            #[cfg(target_arch = "x86_64")]
+            Unit::Vnni(token) => Target::Avx512(token.simd()),
+        }
     }
 
     /// The format.
@@ -151,7 +178,7 @@ impl Kernel {
 
     /// The rows in a panel.
     pub fn lanes(self) -> usize {
-        with_step!(self, |step| lanes_of(step))
+        self.target().lanes::<f32>()
     }
 
     /// What to XOR each byte of a [`Format::Q8`] panel with: 128 where the instruction takes its
@@ -185,10 +212,6 @@ impl Kernel {
     ) {
         with_step!(self, |step| multiply(step, tile, steps, panels, inputs, out));
     }
-}
-
-fn lanes_of<K: Step>(_: K) -> usize {
-    K::Vector::LANES
 }
 
 fn tile_of<K: Step>(_: K, tokens: usize) -> Tile {

@@ -1,0 +1,135 @@
+//! The driver of linear layers: prepares the inputs once, then deals panels out to the threads.
+
+use std::ops::Range;
+
+use bytemuck::{cast, cast_slice, cast_slice_mut};
+use headspan_simd::panel::{Format, MAX_TILE, Q8_BLOCK, Q8_INPUT_WORDS};
+use headspan_simd::{MAX_LANES, dispatch};
+use headspan_tensor::{Device, SharedSlice, quantise};
+
+use super::weight::Packing;
+use super::{CpuOps, CpuWeight, TASK_TOKENS, rowwise};
+use crate::Result;
+
+/// The tokens that a task takes through its panels. The panels stay in L2 meanwhile, so more
+/// tokens fetch them less often, until the inputs no longer stay in L3.
+const BLOCK_TOKENS: usize = 512;
+
+#[repr(align(64))]
+struct Sums([f32; MAX_TILE]);
+
+impl CpuOps {
+    /// The product with `rows` of `weight`, times `silu` of the product with those of `gate`.
+    pub(super) fn multiply(
+        &mut self,
+        weight: &CpuWeight,
+        gate: Option<&CpuWeight>,
+        rows: Range<usize>,
+        input: &[f32],
+        out: &mut [f32],
+    ) -> Result<()> {
+        let (packing, target) = (weight.packing, self.target);
+        let tokens = packing.matrix.tokens(&rows, input.len(), out.len())?;
+        if out.is_empty() {
+            return Ok(());
+        }
+        let (kernel, steps, columns) = (packing.kernel, packing.steps(), packing.matrix.columns);
+        let words = steps * kernel.format().step_input_words();
+        let inputs = if words == columns && !packing.rounds_input && kernel.format() != Format::Q8 {
+            cast_slice(input)
+        } else {
+            let inputs = self.cpu.scratch::<u32>(&mut self.inputs, tokens * words)?;
+            self.cpu.for_each_chunk(inputs, TASK_TOKENS * words, |task, inputs| {
+                for (to, from) in inputs
+                    .chunks_mut(words)
+                    .zip(input[task * TASK_TOKENS * columns..].chunks(columns))
+                {
+                    dispatch!(target, |_simd| prepare(packing, from, to));
+                }
+            });
+            &*inputs
+        };
+
+        let (lanes, tile) = (kernel.lanes(), kernel.tile(tokens));
+        let panels = rows.start / lanes..rows.end.div_ceil(lanes);
+        let task_panels = tile.panels.min(panels.len().div_ceil(self.cpu.threads()));
+        let (groups, width) = (panels.len().div_ceil(task_panels), tile.panels * lanes);
+        let out = SharedSlice::new(out);
+        self.cpu.for_each(groups * tokens.div_ceil(BLOCK_TOKENS), |task| {
+            let (block, first) =
+                (task / groups * BLOCK_TOKENS, panels.start + task % groups * task_panels);
+            let panels = first..panels.end.min(first + task_panels);
+            let kept = rows.start.max(first * lanes)..rows.end.min(panels.end * lanes);
+            let (mut sums, mut gates) = (Sums([0.0; MAX_TILE]), Sums([0.0; MAX_TILE]));
+            for first_token in (block..tokens.min(block + BLOCK_TOKENS)).step_by(tile.tokens) {
+                let these = first_token..tokens.min(first_token + tile.tokens);
+                let inputs = &inputs[these.start * words..these.end * words];
+                kernel.multiply(tile, steps, weight.panels(panels.clone()), inputs, &mut sums.0);
+                if let Some(gate) = gate {
+                    kernel.multiply(tile, steps, gate.panels(panels.clone()), inputs, &mut gates.0);
+                    let gates = &gates.0[..(these.len() * width).next_multiple_of(MAX_LANES)];
+                    dispatch!(target, |simd| rowwise::apply_gate(simd, gates, &mut sums.0));
+                }
+                for (token, sums) in these.zip(sums.0.chunks(width)) {
+                    let at = token * rows.len() + kept.start - rows.start;
+                    // SAFETY: no other task has both this token and these rows.
+                    let out = unsafe { out.part(at..at + kept.len()) };
+                    out.copy_from_slice(&sums[kept.start - first * lanes..][..kept.len()]);
+                }
+            }
+        });
+        Ok(())
+    }
+}
+
+/// The nearest bf16, ties to even, in the high half of a word.
+#[inline(always)]
+fn round_to_bf16(value: f32) -> u32 {
+    let bits = value.to_bits();
+    let rounded =
+        if value.is_nan() { f32::NAN.to_bits() } else { bits + 0x7fff + ((bits >> 16) & 1) };
+    rounded & !0xffff
+}
+
+/// Lays one token out as the kernel's format wants it, with zeros up to a whole step.
+#[inline(always)]
+fn prepare(packing: Packing, from: &[f32], to: &mut [u32]) {
+    match packing.kernel.format() {
+        Format::Q8 => {
+            let (blocks, rest) = from.as_chunks::<Q8_BLOCK>();
+            let (whole, padding) =
+                to.as_chunks_mut::<Q8_INPUT_WORDS>().0.split_at_mut(blocks.len());
+            for (block, to) in blocks.iter().zip(whole) {
+                quantise_block(block, to);
+            }
+            padding.fill([0; Q8_INPUT_WORDS]);
+            if !rest.is_empty() {
+                quantise_block(rest, &mut padding[0]);
+            }
+        }
+        Format::Bf16Dot => {
+            let (halves, padding) = cast_slice_mut::<_, u16>(to).split_at_mut(from.len());
+            for (to, &from) in halves.iter_mut().zip(from) {
+                *to = (round_to_bf16(from) >> 16) as u16;
+            }
+            padding.fill(0);
+        }
+        _ => {
+            let (words, padding) = to.split_at_mut(from.len());
+            for (to, &from) in words.iter_mut().zip(from) {
+                *to = if packing.rounds_input { round_to_bf16(from) } else { from.to_bits() };
+            }
+            padding.fill(0);
+        }
+    }
+}
+
+#[inline(always)]
+fn quantise_block(block: &[f32], to: &mut [u32; Q8_INPUT_WORDS]) {
+    let (scale, mut bytes) = (quantise::scale(block), [0; Q8_BLOCK]);
+    quantise::round(block, scale, &mut bytes);
+    let sum: i32 = bytes.iter().map(|&byte| i32::from(byte)).sum();
+    to[0] = scale.to_bits();
+    to[1] = cast(-128 * sum);
+    to[2..].copy_from_slice(&cast::<_, [u32; Q8_BLOCK / 4]>(bytes));
+}

@@ -1,0 +1,219 @@
+//! [`Ops`] on the CPU.
+
+mod linear;
+mod rowwise;
+mod top_k;
+mod weight;
+
+use std::ops::Range;
+
+use headspan_simd::panel::{Format, Kernel};
+use headspan_simd::{Isa, IsaError, Target, dispatch};
+use headspan_tensor::{Cpu, DType, Error as DeviceError, SharedSlice};
+
+pub use weight::CpuWeight;
+
+use crate::{Activations, Error, Matrix, Norm, Ops, Result, Rotation, WeightFormat};
+
+/// The tokens in a task of a row-wise operation. A decode step has fewer, and so stays on one
+/// thread, which is quicker than telling another.
+const TASK_TOKENS: usize = 16;
+
+/// The CPU's kernels, with their scratch memory.
+#[derive(Debug)]
+pub struct CpuOps {
+    cpu: Cpu,
+    target: Target,
+    format: WeightFormat,
+    activations: Activations,
+    inputs: Vec<u32>,
+    best: Vec<(f32, u32)>,
+}
+
+impl CpuOps {
+    /// Native weights, on the best instruction set and the threads of `cpu`.
+    pub fn new(cpu: Cpu) -> Self {
+        Self {
+            cpu,
+            target: Target::best(),
+            format: WeightFormat::default(),
+            activations: Activations::default(),
+            inputs: Vec::new(),
+            best: Vec::new(),
+        }
+    }
+
+    /// Replaces the instruction set. Fails if this CPU lacks it.
+    pub fn with_isa(self, isa: Isa) -> Result<Self, IsaError> {
+        Ok(Self { target: Target::new(isa)?, ..self })
+    }
+
+    /// Sets the format of the weights loaded from now on.
+    pub fn with_weights(self, format: WeightFormat) -> Self {
+        Self { format, ..self }
+    }
+
+    /// Sets what the weights loaded from now on round their input to.
+    pub fn with_activations(self, activations: Activations) -> Self {
+        Self { activations, ..self }
+    }
+
+    fn packing(&self, matrix: Matrix) -> weight::Packing {
+        let rounds_input = match self.activations.resolve(self.target.isa()) {
+            Activations::Bf16 => true,
+            Activations::Native => matrix.dtype == DType::Bf16,
+            _ => false,
+        };
+        let format = match (self.format, matrix.dtype) {
+            (WeightFormat::Q8, _) => Format::Q8,
+            (_, DType::Bf16) if rounds_input => Format::Bf16Dot,
+            (_, DType::Bf16) => Format::Bf16,
+            (_, DType::F16) => Format::F16,
+            _ => Format::F32,
+        };
+        weight::Packing { matrix, kernel: Kernel::new(self.target, format), rounds_input }
+    }
+}
+
+impl Ops for CpuOps {
+    type Weight = CpuWeight;
+
+    fn device(&self) -> &Cpu {
+        &self.cpu
+    }
+
+    fn weight<E: From<Error> + Send>(
+        &mut self,
+        matrix: Matrix,
+        read: impl Fn(usize, &mut [u8]) -> Result<(), E> + Sync,
+    ) -> Result<CpuWeight, E> {
+        matrix.validate()?;
+        let failure = std::sync::Mutex::new(None);
+        let weight =
+            CpuWeight::load(&self.cpu, self.target, self.packing(matrix), &|first, bytes| {
+                let Err(error) = read(first, bytes) else { return true };
+                failure.lock().map(|mut failure| _ = failure.get_or_insert(error)).ok();
+                false
+            })?;
+        failure.into_inner().ok().flatten().map_or(Ok(weight), Err)
+    }
+
+    fn weight_bytes(&self, matrix: Matrix) -> usize {
+        self.packing(matrix).bytes()
+    }
+
+    fn embed(
+        &mut self,
+        table: &CpuWeight,
+        first: usize,
+        tokens: &[u32],
+        out: &mut [f32],
+    ) -> Result<()> {
+        let Matrix { rows, columns, .. } = table.packing.matrix;
+        DeviceError::check_len("the embeddings", out.len(), tokens.len() * columns)?;
+        self.cpu.for_each_chunk(out, TASK_TOKENS * columns, |task, out| {
+            for (out, &token) in out.chunks_mut(columns).zip(&tokens[task * TASK_TOKENS..]) {
+                match (token as usize).checked_sub(first) {
+                    Some(row) if row < rows => table.read_row(row, out),
+                    _ => out.fill(0.0),
+                }
+            }
+        });
+        Ok(())
+    }
+
+    fn linear(
+        &mut self,
+        weight: &CpuWeight,
+        rows: Range<usize>,
+        input: &[f32],
+        out: &mut [f32],
+    ) -> Result<()> {
+        self.multiply(weight, None, rows, input, out)
+    }
+
+    fn swiglu(
+        &mut self,
+        gate: &CpuWeight,
+        up: &CpuWeight,
+        rows: Range<usize>,
+        input: &[f32],
+        out: &mut [f32],
+    ) -> Result<()> {
+        if gate.packing != up.packing {
+            return Err(Error::Shape("the gate and up matrices differ in shape or type"));
+        }
+        self.multiply(up, Some(gate), rows, input, out)
+    }
+
+    fn rms_norm(
+        &mut self,
+        residual: &mut [f32],
+        update: Option<&[f32]>,
+        norm: Norm<Cpu>,
+        out: &mut [f32],
+    ) -> Result<()> {
+        let width = norm.weight.len().max(1);
+        DeviceError::check_len(
+            "the residual",
+            residual.len(),
+            residual.len() / width * norm.weight.len(),
+        )?;
+        DeviceError::check_len(
+            "the update",
+            update.map_or(residual.len(), <[f32]>::len),
+            residual.len(),
+        )?;
+        DeviceError::check_len("the norm's output", out.len(), residual.len())?;
+        let (out, target) = (SharedSlice::new(out), self.target);
+        self.cpu.for_each_chunk(residual, TASK_TOKENS * width, |task, residual| {
+            let place = task * TASK_TOKENS * width..task * TASK_TOKENS * width + residual.len();
+            // SAFETY: this is the part of `out` that lies where this task's chunk does.
+            let (out, update) =
+                (unsafe { out.part(place.clone()) }, update.map(|update| &update[place]));
+            dispatch!(target, |simd| rowwise::add_and_norm(simd, residual, update, &norm, out));
+        });
+        Ok(())
+    }
+
+    fn rope(&mut self, qkv: &mut [f32], rotation: Rotation<Cpu>) -> Result<()> {
+        let Rotation { query_heads, kv_heads, dim, angles, .. } = rotation;
+        if dim == 0 || !dim.is_multiple_of(2) {
+            return Err(Error::Shape("rotary embedding needs heads of an even width"));
+        }
+        let (width, target) = ((query_heads + 2 * kv_heads) * dim, self.target);
+        DeviceError::check_len("the heads to turn", qkv.len(), angles.len() / dim * width)?;
+        for norm in rotation.norms.iter().flatten() {
+            DeviceError::check_len("a head's norm", norm.weight.len(), dim)?;
+        }
+        self.cpu.for_each_chunk(qkv, TASK_TOKENS * width, |task, qkv| {
+            for (token, angles) in
+                qkv.chunks_mut(width).zip(angles[task * TASK_TOKENS * dim..].chunks(dim))
+            {
+                dispatch!(target, |simd| rowwise::rotate(simd, token, angles, &rotation));
+            }
+        });
+        Ok(())
+    }
+
+    fn top_k(
+        &mut self,
+        logits: &[f32],
+        width: usize,
+        values: &mut [f32],
+        columns: &mut [u32],
+    ) -> Result<()> {
+        let tokens = logits.len().checked_div(width).unwrap_or(0);
+        let k = values.len().checked_div(tokens).unwrap_or(0).min(width);
+        DeviceError::check_len("the logits", logits.len(), tokens * width)?;
+        DeviceError::check_len("the top values", values.len(), tokens * k)?;
+        DeviceError::check_len("the top columns", columns.len(), tokens * k)?;
+        for token in (0..tokens).filter(|_| k > 0) {
+            top_k::select(&logits[token * width..][..width], k, &mut self.best);
+            for (index, &(value, column)) in (token * k..).zip(&self.best) {
+                (values[index], columns[index]) = (value, column);
+            }
+        }
+        Ok(())
+    }
+}

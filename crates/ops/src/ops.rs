@@ -1,0 +1,135 @@
+use std::ops::Range;
+
+use headspan_tensor::{Cpu, DType, Device, Error as DeviceError};
+
+use crate::{Error, Result};
+
+/// A row-major weight matrix as a checkpoint stores it: one row per output.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Matrix {
+    /// Outputs. A rank with no share has none.
+    pub rows: usize,
+    /// Inputs.
+    pub columns: usize,
+    /// f32, f16 or bf16.
+    pub dtype: DType,
+}
+
+impl Matrix {
+    /// Fails unless it is a matrix that [`Ops::weight`] takes.
+    pub fn validate(self) -> Result<()> {
+        match self.dtype {
+            _ if self.columns == 0 => Err(Error::Shape("a weight needs at least one column")),
+            DType::F32 | DType::F16 | DType::Bf16 => Ok(()),
+            dtype => Err(Error::WeightType(dtype)),
+        }
+    }
+
+    /// The tokens in a product with `rows` of this matrix. Fails if the lengths disagree.
+    pub fn tokens(self, rows: &Range<usize>, input: usize, out: usize) -> Result<usize> {
+        if rows.start > rows.end || rows.end > self.rows {
+            return Err(Error::Rows { wanted: rows.clone(), rows: self.rows });
+        }
+        let tokens = input / self.columns.max(1);
+        DeviceError::check_len("a linear layer's input", input, tokens * self.columns)?;
+        DeviceError::check_len("a linear layer's output", out, tokens.saturating_mul(rows.len()))?;
+        Ok(tokens)
+    }
+}
+
+/// An RMS norm: `x / √(mean(x²) + epsilon) · weight`, over runs as long as `weight`.
+pub struct Norm<'a, D: Device> {
+    /// The gain of each element.
+    pub weight: &'a D::Slice<f32>,
+    /// Keeps the divisor from zero.
+    pub epsilon: f32,
+}
+
+/// A rotary embedding of tokens laid out as `[query heads | key heads | value heads]`.
+pub struct Rotation<'a, D: Device> {
+    /// Query heads.
+    pub query_heads: usize,
+    /// Key heads, and so value heads.
+    pub kv_heads: usize,
+    /// The width of a head. Element `i` turns with element `i + dim / 2`.
+    pub dim: usize,
+    /// For each token, `dim / 2` cosines and then as many sines.
+    pub angles: &'a D::Slice<f32>,
+    /// The norms of each query head and of each key head, applied first.
+    pub norms: Option<[Norm<'a, D>; 2]>,
+}
+
+/// The operations of a transformer layer, on dense `[tokens, width]` f32 activations.
+///
+/// Every call but [`weight`](Self::weight) only queues work on the device. Any may be given no
+/// tokens or no rows.
+pub trait Ops<D: Device = Cpu> {
+    /// A matrix, in whatever form the kernels want it.
+    type Weight;
+
+    /// The device that it runs on.
+    fn device(&self) -> &D;
+
+    /// Loads a matrix piece by piece, so that no second copy of it ever exists. `read` takes a
+    /// first row and fills whole rows from there on; it may be called from several threads.
+    fn weight<E: From<Error> + Send>(
+        &mut self,
+        matrix: Matrix,
+        read: impl Fn(usize, &mut [u8]) -> Result<(), E> + Sync,
+    ) -> Result<Self::Weight, E>;
+
+    /// The bytes that [`weight`](Self::weight) would hold for this matrix.
+    fn weight_bytes(&self, matrix: Matrix) -> usize;
+
+    /// Looks each token up in `table`, whose row 0 is token `first`. A token that it does not hold
+    /// gives zeros, so the shares of a table sum to the whole.
+    fn embed(
+        &mut self,
+        table: &Self::Weight,
+        first: usize,
+        tokens: &D::Slice<u32>,
+        out: &mut D::Slice<f32>,
+    ) -> Result<()>;
+
+    /// Multiplies each token by `rows` of `weight`.
+    fn linear(
+        &mut self,
+        weight: &Self::Weight,
+        rows: Range<usize>,
+        input: &D::Slice<f32>,
+        out: &mut D::Slice<f32>,
+    ) -> Result<()>;
+
+    /// `silu(gate · input) × (up · input)`, for `rows` of two matrices of one shape.
+    fn swiglu(
+        &mut self,
+        gate: &Self::Weight,
+        up: &Self::Weight,
+        rows: Range<usize>,
+        input: &D::Slice<f32>,
+        out: &mut D::Slice<f32>,
+    ) -> Result<()>;
+
+    /// Adds `update` to `residual`, and writes the norm of the sum to `out`.
+    fn rms_norm(
+        &mut self,
+        residual: &mut D::Slice<f32>,
+        update: Option<&D::Slice<f32>>,
+        norm: Norm<D>,
+        out: &mut D::Slice<f32>,
+    ) -> Result<()>;
+
+    /// Norms and turns the query and key heads of `qkv`, in place.
+    fn rope(&mut self, qkv: &mut D::Slice<f32>, rotation: Rotation<D>) -> Result<()>;
+
+    /// Writes the `k` largest of each row of `logits`, `[tokens, width]`, and their columns, both
+    /// `[tokens, k]`, largest first. NaN counts as largest, and of equals the lower column wins.
+    /// `k` is at most `width`.
+    fn top_k(
+        &mut self,
+        logits: &D::Slice<f32>,
+        width: usize,
+        values: &mut D::Slice<f32>,
+        columns: &mut D::Slice<u32>,
+    ) -> Result<()>;
+}
