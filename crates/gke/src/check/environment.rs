@@ -238,7 +238,7 @@ impl<'a> Tracer<'a> {
             return;
         }
         let mut ranks = if self.inherited { launcher.clone() } else { Environment::default() };
-        let (mut rest, mut program) = (args, Vec::new());
+        let mut rest = args;
         loop {
             rest = match rest {
                 [flag, variable, rest @ ..] if flag == "-x" => {
@@ -255,7 +255,9 @@ impl<'a> Tracer<'a> {
                     self.forward(variable, launcher, &mut ranks);
                     rest
                 }
-                [flag, name, value, rest @ ..] if matches!(&**flag, "-mca" | "--mca") => {
+                [flag, name, value, rest @ ..]
+                    if flag.starts_with('-') && flag.ends_with("mca") =>
+                {
                     if name == "mca_base_env_list" {
                         value
                             .split(';')
@@ -264,19 +266,15 @@ impl<'a> Tracer<'a> {
                     rest
                 }
                 [flag, _, rest @ ..] if takes_a_value(flag) => rest,
-                [word, rest @ ..] => {
-                    if word.starts_with(UNKNOWN) && program.is_empty() || word == "--tune" {
-                        ranks.unseen = Some("a part of the `mpirun` command".into());
-                    }
-                    if !program.is_empty() || !word.starts_with('-') {
-                        program.push(word.clone());
-                    }
+                [word, rest @ ..] if word.starts_with(UNKNOWN) || word == "--tune" => {
+                    ranks.unseen = Some("a part of the `mpirun` command".into());
                     rest
                 }
-                [] => break,
+                [flag, rest @ ..] if flag.starts_with('-') => rest,
+                _ => break,
             };
         }
-        self.execute(&program, &mut ranks, Context { in_rank: true, ..context });
+        self.execute(rest, &mut ranks, Context { in_rank: true, ..context });
         self.launches.push(Launch { args: args.to_vec(), ranks });
     }
 
@@ -292,13 +290,13 @@ impl<'a> Tracer<'a> {
     }
 }
 
-/// The options of `mpirun` whose value is commonly computed.
+/// The other options of Open MPI's and MPICH's launchers that take one value.
 fn takes_a_value(flag: &str) -> bool {
-    flag.starts_with('-')
-        && matches!(
-            flag.trim_start_matches('-'),
-            "n" | "np" | "N" | "H" | "host" | "hostfile" | "bind-to" | "map-by"
-        )
+    const NAMES: &str = "n np c N npernode npersocket ppn perhost H host hosts f hostfile machinefile \
+        default-hostfile rf rankfile bind-to map-by rank-by cpu-set cpu-list cpus-per-proc cpus-per-rank \
+        prefix path wd wdir tmpdir timeout stdin output output-filename display report launch-agent \
+        launcher launcher-exec bootstrap iface genvlist envlist";
+    flag.starts_with('-') && NAMES.split(' ').any(|name| name == flag.trim_start_matches('-'))
 }
 
 fn source(operands: &[String], environment: &mut Environment<'_>, context: Context) {

@@ -22,7 +22,7 @@ use crate::stack::annotation;
 use crate::yaml::{self, Field, SyntaxError};
 use crate::{Stack, names};
 use pod::{Pod, Template};
-use report::Findings;
+use report::{Findings, described};
 
 /// Checks Pods, Jobs, CronJobs, Deployments, ReplicaSets, StatefulSets, JobSets and MPIJobs, and the
 /// network objects beside them. Other objects, and pods with no sign of GPUDirect, are left alone.
@@ -54,9 +54,18 @@ impl Checker {
             let findings = &mut Findings { object: &title(object), report: &mut report };
             structure::check_object(object, findings);
             saw_network |= networks::check(object, &file, findings);
-            for template in Template::all_in(object) {
-                self.check_template(&template, &file, findings);
+            let templates = Template::all_in(object);
+            if templates.is_empty() && object.holds_key(annotation::INTERFACES) {
+                let kind = object.get("kind");
+                let cause =
+                    format!("no pod is checked in an object whose kind is {}", described(&kind));
+                findings.warn(
+                    &kind,
+                    cause,
+                    "correct the spelling, or check its pod template as a `Pod`",
+                );
             }
+            templates.iter().for_each(|template| self.check_template(template, &file, findings));
         }
         if report.checked.is_empty() && !saw_network && report.passed() {
             let cause = "there is no pod here that shows any sign of GPUDirect";
@@ -143,12 +152,15 @@ fn title(object: &Field<'_>) -> String {
 }
 
 fn unreadable(text: &str, error: &SyntaxError) -> Finding {
-    let mut nearby = text.lines().skip(error.line.saturating_sub(2)).take(2);
-    let fix = if nearby.any(|line| line.trim() == "...") {
-        "replace the `...` placeholder with real fields, or remove it"
-    } else {
-        "correct the file at this line or just above it; look at the indentation first"
-    };
+    let hints = [
+        ("\u{a0}", "replace the no-break spaces, which a web page leaves behind, with plain ones"),
+        ("```", "remove the Markdown fences"),
+        ("  ...", "replace the `...` placeholder with real fields, or remove it"),
+    ];
+    let nearby: Vec<_> = text.lines().skip(error.line.saturating_sub(2)).take(2).collect();
+    let hint = hints.iter().find(|(sign, _)| nearby.iter().any(|line| line.contains(sign)));
+    let usual = "correct the file at this line or just above it; look at the indentation first";
+    let fix = hint.map_or(usual, |(_, fix)| fix);
     about_the_file(error.line, format!("the file cannot be read as YAML: {}", error.cause), fix)
 }
 

@@ -65,8 +65,9 @@ fn below<'p>(folder: &str, path: &'p str) -> Option<&'p str> {
 pub(super) fn check(pod: &Pod<'_, '_>, findings: &mut Findings<'_>) {
     let template = pod.template;
     let volumes = template.spec.get("volumes");
+    let claims = template.object.at("spec.volumeClaimTemplates").items();
     let claims =
-        template.object.at("spec.volumeClaimTemplates").items().map(|claim| claim.get("metadata"));
+        claims.take_while(|_| template.kind == "StatefulSet").map(|claim| claim.get("metadata"));
     let named = volumes
         .items()
         .chain(claims)

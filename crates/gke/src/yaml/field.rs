@@ -28,9 +28,9 @@ impl<'a> Field<'a> {
 
     pub(crate) fn get(&self, key: &str) -> Self {
         if let Some(Value::Map(entries)) = self.value
-            && let Some(entry) = entries.iter().find(|entry| &*entry.key == key)
+            && let Ok(at) = entries.binary_search_by_key(&key, |entry| &entry.key)
         {
-            return self.child(key, Some(&entry.node.value), entry.line);
+            return self.child(key, Some(&entries[at].node.value), entries[at].line);
         }
         self.child(key, None, self.line)
     }
@@ -56,6 +56,20 @@ impl<'a> Field<'a> {
             line: node.line,
             path: format!("{path}[{index}]"),
         })
+    }
+
+    /// Whether a map at any depth has this key.
+    pub(crate) fn holds_key(&self, key: &str) -> bool {
+        fn search(value: &Value, key: &str) -> bool {
+            match value {
+                Value::List(nodes) => nodes.iter().any(|node| search(&node.value, key)),
+                Value::Map(entries) => {
+                    entries.iter().any(|e| &*e.key == key || search(&e.node.value, key))
+                }
+                _ => false,
+            }
+        }
+        self.value.is_some_and(|value| search(value, key))
     }
 
     /// Any scalar as it was written.

@@ -30,6 +30,7 @@ pub(super) enum Value {
     /// A number or a boolean, as it was written.
     Literal(Rc<str>),
     List(Rc<[Node]>),
+    /// Sorted by key.
     Map(Rc<[Entry]>),
 }
 
@@ -224,5 +225,6 @@ fn map(children: &[Node]) -> Result<Value, SyntaxError> {
         };
         entries.extend(inherited.iter().filter(|entry| keys.insert(&entry.key)).cloned());
     }
+    entries.sort_by(|a, b| a.key.cmp(&b.key));
     Ok(Value::Map(entries.into()))
 }

@@ -192,6 +192,13 @@ fn annotations_on_the_outer_object_are_named_as_such() {
 }
 
 #[test]
+fn a_gpudirect_pod_in_another_kind_is_not_skipped_in_silence() {
+    let other = wrap("LeaderWorkerSet", &parse(TCPX_POD));
+    finding(&format!("{TCPX_POD}---\n{other}"), Warning, "`LeaderWorkerSet`");
+    finding(&edit(TCPX_POD, "kind: Pod", "kind: pod"), Warning, "`pod`");
+}
+
+#[test]
 fn a_file_with_nothing_to_check_never_passes() {
     let one_gpu = "apiVersion: v1\nkind: Pod\nspec:\n  containers:\n  - {name: a, resources: {limits: {nvidia.com/gpu: 1}}}";
     for text in ["", "# nothing\n---\n", "apiVersion: v1\nkind: Service", one_gpu] {
@@ -442,6 +449,11 @@ fn the_operators_traps_are_named() {
     };
     assert_clean(&bash(format!("{mpirun} bash -c '{source}; train'")));
     finding(&bash(format!("{source}; {mpirun} train")), Error, "only on GPU nodes");
+    finding(
+        &bash(format!("{mpirun} train -x LD_LIBRARY_PATH=/usr/local/nvidia/lib64")),
+        Error,
+        "LD_LIBRARY_PATH",
+    );
     finding(&bash("./launch".into()), Warning, "the launcher's own program");
 
     finding(&with(&job, "/metadata/name", json!("a.b")), Error, "host names");

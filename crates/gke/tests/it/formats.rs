@@ -79,6 +79,13 @@ fn a_syntax_error_gives_its_line() {
 }
 
 #[test]
+fn what_a_web_page_leaves_behind_is_named() {
+    let spaces = edit(TCPX_POD, "kind: Pod", "kind:\u{a0}Pod");
+    assert!(finding(&spaces, Error, "YAML").fix.contains("no-break"));
+    assert!(finding(&format!("```yaml\n{TCPX_POD}```"), Error, "YAML").fix.contains("fences"));
+}
+
+#[test]
 fn size_nesting_and_aliases_are_bounded() {
     finding(&"#".repeat(MAX_MANIFEST_BYTES + 1), Error, "larger than 8 MiB");
     finding(&"- ".repeat(100_000), Error, "deeper than 64");

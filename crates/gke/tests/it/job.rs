@@ -1,3 +1,4 @@
+use std::fs;
 use std::process::Command;
 
 use headspan_gke::{Job, Stack};
@@ -146,15 +147,22 @@ fn needs_mpi_the_rank_gets_the_variables_and_the_arguments_untouched() {
         "eth0" => "lo",
         word => word,
     });
+    // Like sshd, the agent passes on no environment.
+    let folder = tempfile::tempdir().unwrap();
+    let agent = r#"shift; echo "$*" >"$0.log"; exec env -i PATH="$PATH" sh -c "$*""#;
+    fs::write(folder.path().join("agent"), agent).unwrap();
     let output = Command::new("mpirun")
-        .args(["--timeout", "60"])
+        .args(["--timeout", "60", "--host", "127.0.0.2", "--mca", "plm_rsh_agent", "sh agent"])
         .args(local)
-        .env("HF_TOKEN", "secret")
+        .env("HF_TOKEN", "s3cret")
+        .current_dir(&folder)
         .output()
         .unwrap();
     assert!(output.status.success(), "{output:?}");
+    let remote_command = fs::read_to_string(folder.path().join("agent.log")).unwrap();
+    assert!(!remote_command.contains("s3cret"), "{remote_command}");
     let bindings = "eth1:8-21,112-125;eth2:8-21,112-125;eth3:60-73,164-177;eth4:60-73,164-177";
-    let expected = [&[bindings, AWKWARD[2], "secret"][..], &AWKWARD].concat();
+    let expected = [&[bindings, AWKWARD[2], "s3cret"][..], &AWKWARD].concat();
     assert_eq!(
         String::from_utf8(output.stdout).unwrap().split_terminator('\0').collect::<Vec<_>>(),
         expected
