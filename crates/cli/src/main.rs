@@ -1,7 +1,8 @@
 //! The `headspan` command: arguments, environment, progress and printing.
 
-#[allow(dead_code)]
+mod bench;
 mod compute;
+mod doctor;
 #[allow(dead_code)]
 mod exit;
 #[allow(dead_code)]
@@ -42,6 +43,8 @@ enum Command {
     /// Measure attention, a model or a collective
     #[command(subcommand)]
     Bench(Bench),
+    /// Check a launch: ranks, hosts, cores, instruction set, MPI and one verified all-reduce
+    Doctor(doctor::DoctorArgs),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(headspan completions bash)")]
     Completions {
@@ -51,7 +54,10 @@ enum Command {
 }
 
 #[derive(Subcommand)]
-enum Bench {}
+enum Bench {
+    /// Time and verify a collective, with the flags and table of nccl-tests
+    Collective(bench::collective::CollectiveArgs),
+}
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
@@ -61,7 +67,8 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<()> {
     match command {
-        Command::Bench(bench) => match bench {},
+        Command::Bench(Bench::Collective(args)) => bench::collective::run(args),
+        Command::Doctor(args) => doctor::run(args),
         Command::Completions { shell } => completions(shell),
     }
 }

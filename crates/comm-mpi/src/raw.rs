@@ -9,8 +9,8 @@ use std::{mem, ptr, slice};
 use headspan_comm::Op;
 use headspan_comm::transport::accumulate;
 use headspan_tensor::{DType, Element};
-use mpi::datatype::Equivalence;
 use mpi::collective::SystemOperation;
+use mpi::datatype::Equivalence;
 use mpi::ffi::{self, MPI_Datatype, MPI_Op};
 use mpi::raw::AsRaw;
 

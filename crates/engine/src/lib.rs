@@ -1,3 +1,5 @@
 //! Loads a model on any number of ranks and streams its replies.
 
+pub mod collective_bench;
+pub mod doctor;
 pub mod launch;

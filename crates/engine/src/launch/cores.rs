@@ -1,7 +1,8 @@
-use std::path::Path;
 use std::{fmt, fs, thread};
 
 use serde::{Deserialize, Serialize};
+
+use super::limits::Cgroups;
 
 /// The CPUs that a rank may use. They are numbered as the operating system does, so a core with
 /// two hardware threads is two of them.
@@ -26,11 +27,10 @@ impl Cores {
             (0..thread::available_parallelism().map_or(1, usize::from)).collect()
         });
         let siblings = format!("/sys/devices/system/cpu/cpu{}/topology/core_cpus_list", allowed[0]);
-        let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
         Self {
             online: list("/sys/devices/system/cpu/online").map_or(allowed.len(), |all| all.len()),
             per_core: list(&siblings).map_or(1, |siblings| siblings.len()),
-            quota: quota(Path::new("/sys/fs/cgroup"), &groups),
+            quota: Cgroups::of_this_process().cpu_quota(),
             allowed,
         }
     }
@@ -59,8 +59,8 @@ impl Cores {
     /// What to tell the user of a rank that [`is_one_of_many`](Self::is_one_of_many).
     pub(crate) fn binding_hint(&self) -> String {
         format!(
-            "the launcher bound a rank to {} of its host's {} CPUs, and its threads share those; \
-             `mpirun --bind-to none` or `srun --cpus-per-task N` gives it more",
+            "a binding allows only {} of the host's {} CPUs to this rank and its threads; \
+             `mpirun --bind-to none` or `srun --cpus-per-task N` gives more",
             self.allowed.len(),
             self.online
         )
@@ -100,31 +100,6 @@ fn parse_list(text: &str) -> Option<Vec<usize>> {
     Some(cpus)
 }
 
-/// The tightest CPU limit on the `groups` of a process or on their ancestors, in either version of
-/// cgroups. In a container the group's own folder may be mounted as the `root`.
-fn quota(root: &Path, groups: &str) -> Option<f64> {
-    let ratio = |time: &str, period: &str| {
-        let quota = time.trim().parse::<f64>().ok()? / period.trim().parse::<f64>().ok()?;
-        (quota > 0.0 && quota.is_finite()).then_some(quota)
-    };
-    let limit = |folder: &Path| {
-        let read = |name| fs::read_to_string(folder.join(name)).ok();
-        match read("cpu.max") {
-            Some(max) => max.split_once(' ').and_then(|(time, period)| ratio(time, period)),
-            None => ratio(&read("cpu.cfs_quota_us")?, &read("cpu.cfs_period_us")?),
-        }
-    };
-    let mounts = groups.lines().filter_map(|line| {
-        let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
-        let limits_cpu = controllers.is_empty() || controllers.split(',').any(|name| name == "cpu");
-        limits_cpu.then(|| (root.join(controllers), Path::new(group)))
-    });
-    mounts
-        .flat_map(|(mount, group)| group.ancestors().map(move |group| mount.join(group)))
-        .filter_map(|folder| limit(&folder))
-        .reduce(f64::min)
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -149,24 +124,6 @@ mod tests {
         assert_eq!(shares(&["0-1"; 4], None), [1; 4]);
         assert_eq!(shares(&["0-7", "8-15"], Some(6.5)), [3, 3]);
         assert!(cores("0,8", None).is_one_of_many() && !cores("0-3", None).is_one_of_many());
-    }
-
-    #[test]
-    fn the_tightest_quota_of_either_cgroup_version_counts() {
-        let root = tempfile::tempdir().unwrap();
-        for (file, text) in [
-            ("pod/cpu.max", "250000 100000\n"),
-            ("pod/box/cpu.max", "max 100000\n"),
-            ("cpu,cpuacct/cpu.cfs_quota_us", "300000\n"),
-            ("cpu,cpuacct/cpu.cfs_period_us", "100000\n"),
-        ] {
-            let path = root.path().join(file);
-            fs::create_dir_all(path.parent().unwrap()).unwrap();
-            fs::write(path, text).unwrap();
-        }
-        assert_eq!(quota(root.path(), "0::/pod/box\n"), Some(2.5));
-        assert_eq!(quota(root.path(), "3:memory:/pod\n2:cpu,cpuacct:/docker/1\n"), Some(3.0));
-        assert_eq!(quota(root.path(), "0::/\n"), None);
     }
 
     proptest! {

@@ -1,3 +1,5 @@
+use std::ffi::CStr;
+
 use headspan_comm::Comm;
 use headspan_simd::Isa;
 use headspan_tensor::Cpu;
@@ -51,11 +53,19 @@ impl Rank {
                 tracing::warn!("--ranks {ranks} is ignored: the launcher started {}", comm.size());
             }
             if options.threads != Some(1) && cores.is_one_of_many() {
-                tracing::warn!("{}", cores.binding_hint());
+                tracing::warn!("rank 0: {}", cores.binding_hint());
             }
         }
         let threads =
             options.threads.unwrap_or_else(|| cores.share(&comm.on_node(comm.rank(), &all)));
         Ok(Self { comm, cpu: Cpu::new(threads)?, isa })
     }
+}
+
+/// The name of this host, for people to read: it does not tell nodes apart.
+pub fn host_name() -> String {
+    let mut name = [0_u8; 256];
+    // SAFETY: the buffer is longer than the length given, so it also ends in a zero.
+    unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len() - 1) };
+    CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned()
 }
