@@ -1,1 +1,15 @@
-//! Strategies that split attention and models over any number of ranks.
+#![doc = include_str!("../README.md")]
+
+mod error;
+mod grid;
+mod partition;
+mod shares;
+mod step;
+mod strategy;
+
+pub use error::{Error, Result};
+pub use grid::Grid;
+pub use partition::Partition;
+pub use shares::Shares;
+pub use step::{Chunk, Step, StepLayout};
+pub use strategy::{GridShape, Split, Strategy, Work};
