@@ -1,7 +1,17 @@
-//! Qwen3 and Llama: configuration, checkpoints and one forward pass for any device and rank count.
+#![doc = include_str!("../README.md")]
 
 mod checkpoint;
 mod config;
+mod error;
+mod forward;
+mod model;
+mod readout;
+mod schedule;
+mod weights;
 
 pub use checkpoint::{Checkpoint, CheckpointError, Tensor};
 pub use config::{Config, ConfigError, Rope, RopeScaling};
+pub use error::{Error, Result};
+pub use model::{Feed, Model, ModelOptions};
+pub use readout::{Prediction, Readout};
+pub use weights::{SharedWeights, weight_bytes};

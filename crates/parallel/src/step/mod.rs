@@ -152,6 +152,12 @@ impl<D: Device, A: Attention<D>, C: Comm<D>> Step<D, A, C> {
         self.problem.sequences.iter().map(|sequence| sequence.queries)
     }
 
+    /// Where this rank has a chunk's token among its [`tokens`](Self::tokens), if it has it.
+    pub fn token_row(&self, chunk: usize, token: usize) -> Option<usize> {
+        let (sequence, queries, _) = self.problem.placed().nth(chunk)?;
+        Some(queries.first + sequence.queries.index_of(token)?)
+    }
+
     /// Sums the head groups' `values`, of which all but one are zero at each place.
     pub fn sum_over_heads(&self, values: &mut D::Slice<f32>) -> Result<()> {
         Ok(self.grid.heads.all_reduce::<f32>(None, values, Op::Sum)?)

@@ -1,0 +1,81 @@
+//! The forward pass: one for every device, strategy and rank count, on a flat token axis.
+
+use headspan_attention::Attention;
+use headspan_comm::Comm;
+use headspan_ops::{Norm, Ops, Rotation};
+use headspan_parallel::Step;
+use headspan_tensor::Device;
+use tracing::debug_span;
+
+use crate::weights::Weights;
+use crate::{Config, Result};
+
+/// A step's inputs and activations, each `[tokens, width]`.
+pub(crate) struct Activations<'a, D: Device> {
+    pub(crate) tokens: &'a D::Slice<u32>,
+    pub(crate) angles: &'a D::Slice<f32>,
+    pub(crate) residual: &'a mut D::Slice<f32>,
+    /// What the last block adds to the residual. The next norm does the adding.
+    pub(crate) update: &'a mut D::Slice<f32>,
+    /// After the pass, the final hidden states.
+    pub(crate) normed: &'a mut D::Slice<f32>,
+    pub(crate) qkv: &'a mut D::Slice<f32>,
+    pub(crate) attended: &'a mut D::Slice<f32>,
+    pub(crate) gated: &'a mut D::Slice<f32>,
+}
+
+/// Each call on `step` is where the ranks meet: every one of them ends in a collective.
+pub(crate) fn forward<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>>(
+    config: &Config,
+    weights: &Weights<D, O>,
+    ops: &mut O,
+    step: &mut Step<D, A, C>,
+    activations: Activations<D>,
+) -> Result<()> {
+    let Activations { tokens, angles, residual, update, normed, qkv, attended, gated } =
+        activations;
+    let Config { hidden, intermediate, head_dim: dim, norm_epsilon: epsilon, .. } = *config;
+    let (query_heads, kv_heads) = (step.heads().query, step.heads().kv);
+    let norm = |weight| Norm::<D> { weight, epsilon };
+
+    let first_token =
+        step.grid().partition().held_rows(step.grid().rank(), config.vocabulary).start;
+    ops.embed(&weights.embeddings, first_token, tokens, residual)?;
+    step.sum_over_heads(residual)?;
+
+    for (index, layer) in weights.layers.iter().enumerate() {
+        let _layer = debug_span!("layer", index).entered();
+
+        let phase = debug_span!("qkv").entered();
+        ops.rms_norm(residual, (index > 0).then_some(update), norm(&layer.attention_norm), normed)?;
+        step.head_product((query_heads + 2 * kv_heads) * dim, qkv, |rows, out| -> Result<()> {
+            Ok(ops.linear(&layer.qkv, rows, normed, out)?)
+        })?;
+        let norms = layer.head_norms.as_ref().map(|[q, k]| [norm(q), norm(k)]);
+        ops.rope(qkv, Rotation { query_heads, kv_heads, dim, angles, norms })?;
+        drop(phase);
+
+        debug_span!("attention").in_scope(|| step.attend(index, qkv, attended))?;
+
+        let phase = debug_span!("attention_output").entered();
+        step.product(hidden, update, |rows, out| -> Result<()> {
+            Ok(ops.linear(&layer.attention_output, rows, attended, out)?)
+        })?;
+        drop(phase);
+
+        let _phase = debug_span!("mlp").entered();
+        ops.rms_norm(residual, Some(update), norm(&layer.mlp_norm), normed)?;
+        step.product(intermediate, gated, |rows, out| -> Result<()> {
+            Ok(ops.swiglu(&layer.gate, &layer.up, rows, normed, out)?)
+        })?;
+        step.product(hidden, update, |rows, out| -> Result<()> {
+            Ok(ops.linear(&layer.down, rows, gated, out)?)
+        })?;
+    }
+    Ok(ops.rms_norm(
+        residual,
+        (config.layers > 0).then_some(update),
+        norm(&weights.norm),
+        normed,
+    )?)
+}

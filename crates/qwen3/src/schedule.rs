@@ -1,0 +1,68 @@
+//! Cuts feeds into chunks and packs those into steps.
+//!
+//! Every rank works out the whole schedule, other teams' steps included, so that nobody needs to
+//! be told who has results in which round.
+
+use std::ops::Range;
+
+use headspan_parallel::Partition;
+
+use crate::Feed;
+
+/// One chunk of one feed.
+pub(crate) struct Piece {
+    /// Every team takes one step in a round.
+    pub(crate) round: usize,
+    pub(crate) team: usize,
+    pub(crate) feed: usize,
+    /// Indices into the feed's tokens.
+    pub(crate) tokens: Range<usize>,
+    pub(crate) ends_feed: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Schedule {
+    /// By round, then team, then feed.
+    pieces: Vec<Piece>,
+    /// Each team's last round, and the tokens in it.
+    loads: Vec<(usize, usize)>,
+}
+
+impl Schedule {
+    /// A feed is cut every `limit` tokens from its own start, so its bits do not depend on its batch.
+    pub(crate) fn plan(&mut self, partition: &Partition, feeds: &[Feed], limit: usize) {
+        self.pieces.clear();
+        self.loads.clear();
+        self.loads.resize(partition.shares().weights().len(), (0, 0));
+        for (feed, Feed { sequence, tokens: all }) in feeds.iter().enumerate() {
+            let team = partition.team_of_sequence(*sequence);
+            let (round, load) = &mut self.loads[team];
+            for start in (0..all.len()).step_by(limit) {
+                let tokens = start..all.len().min(start.saturating_add(limit));
+                if *load + tokens.len() > limit {
+                    (*round, *load) = (*round + 1, 0);
+                }
+                *load += tokens.len();
+                self.pieces.push(Piece {
+                    round: *round,
+                    team,
+                    feed,
+                    ends_feed: tokens.end == all.len(),
+                    tokens,
+                });
+            }
+        }
+        self.pieces.sort_unstable_by_key(|piece| (piece.round, piece.team, piece.feed));
+    }
+
+    pub(crate) fn rounds(&self) -> usize {
+        self.pieces.last().map_or(0, |piece| piece.round + 1)
+    }
+
+    /// One team's step in one round, which may be empty.
+    pub(crate) fn step(&self, round: usize, team: usize) -> &[Piece] {
+        let before =
+            |team| self.pieces.partition_point(|piece| (piece.round, piece.team) < (round, team));
+        &self.pieces[before(team)..before(team + 1)]
+    }
+}
