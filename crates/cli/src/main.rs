@@ -7,6 +7,7 @@ mod doctor;
 mod exit;
 #[allow(dead_code)]
 mod files;
+mod gke;
 #[allow(dead_code)]
 mod input;
 mod logging;
@@ -45,6 +46,9 @@ enum Command {
     Bench(Bench),
     /// Check a launch: ranks, hosts, cores, instruction set, MPI and one verified all-reduce
     Doctor(doctor::DoctorArgs),
+    /// Set up, write, check and verify GPUDirect jobs on GKE
+    #[command(subcommand)]
+    Gke(gke::Command),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(headspan completions bash)")]
     Completions {
@@ -69,6 +73,7 @@ fn run(command: Command) -> Result<()> {
     match command {
         Command::Bench(Bench::Collective(args)) => bench::collective::run(args),
         Command::Doctor(args) => doctor::run(args),
+        Command::Gke(command) => gke::run(command),
         Command::Completions { shell } => completions(shell),
     }
 }
