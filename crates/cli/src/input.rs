@@ -1,8 +1,9 @@
 //! Reading text files as people save them.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, BufRead, Read};
 use std::path::Path;
+use std::vec;
 
 use anyhow::{Context, Result, bail, ensure};
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
@@ -22,6 +23,37 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
         .with_context(|| format!("cannot read {}", path.display()))
 }
 
+/// The lines of a terminal or a pipe as they arrive, decoded as [`read_text`] decodes.
+pub(crate) struct Lines<R> {
+    source: R,
+    decoded: vec::IntoIter<String>,
+}
+
+impl<R: BufRead> Lines<R> {
+    pub(crate) fn new(source: R) -> Self {
+        Self { source, decoded: Vec::new().into_iter() }
+    }
+
+    fn refill(&mut self) -> Result<()> {
+        let mut bytes = Vec::new();
+        (&mut self.source).take(MAX_TEXT_BYTES).read_until(b'\n', &mut bytes)?;
+        // UTF-16 does not divide at a byte. Only files hold it, so its end is near.
+        let is_wide = encoding_of(&bytes).0 != UTF_8;
+        let text = if is_wide { read(bytes.chain(&mut self.source)) } else { decode(&bytes) }?;
+        self.decoded = text.lines().map(String::from).collect::<Vec<_>>().into_iter();
+        Ok(())
+    }
+}
+
+impl<R: BufRead> Iterator for Lines<R> {
+    type Item = Result<String>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let refilled = if self.decoded.len() == 0 { self.refill() } else { Ok(()) };
+        refilled.context("cannot read standard input").map(|()| self.decoded.next()).transpose()
+    }
+}
+
 fn read(source: impl Read) -> Result<String> {
     let mut bytes = Vec::new();
     source.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)?;
@@ -29,13 +61,18 @@ fn read(source: impl Read) -> Result<String> {
     decode(&bytes)
 }
 
-fn decode(bytes: &[u8]) -> Result<String> {
-    let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or(match bytes {
+/// The encoding, and the length of its byte-order mark.
+fn encoding_of(bytes: &[u8]) -> (&'static Encoding, usize) {
+    Encoding::for_bom(bytes).unwrap_or(match bytes {
         // UTF-8 text holds no zero bytes.
         [1..=255, 0, ..] => (UTF_16LE, 0),
         [0, 1..=255, ..] => (UTF_16BE, 0),
         _ => (UTF_8, 0),
-    });
+    })
+}
+
+fn decode(bytes: &[u8]) -> Result<String> {
+    let (encoding, mark) = encoding_of(bytes);
     let (text, malformed) = encoding.decode_without_bom_handling(&bytes[mark..]);
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     if let Some(at) = text.find(|c| c == '\0' || malformed && c == char::REPLACEMENT_CHARACTER) {
@@ -60,6 +97,7 @@ mod tests {
                 let big = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
                 for bytes in [text.into_bytes(), little, big] {
                     assert_eq!(decode(&bytes).unwrap(), clean);
+                    assert!(Lines::new(&bytes[..]).map(Result::unwrap).eq(clean.lines()));
                 }
             }
         }
