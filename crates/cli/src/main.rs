@@ -15,6 +15,8 @@ mod logging;
 mod output;
 #[allow(dead_code)]
 mod output_file;
+#[allow(dead_code)]
+mod strategy;
 
 use std::process::ExitCode;
 

@@ -1,0 +1,80 @@
+//! The options that say how work is split among ranks, and how attention is computed.
+
+use std::error::Error;
+use std::str::FromStr;
+
+use anyhow::Result;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, ValueEnum};
+use headspan_attention_cpu::Algorithm;
+use headspan_engine::launch::{LaunchOptions, Launcher};
+use headspan_parallel::{GridShape, Partition, Shares, Split, Strategy, Work};
+
+use crate::{exit, output};
+
+#[derive(Args, Debug, Clone)]
+#[command(next_help_heading = "Strategy")]
+pub(crate) struct StrategyArgs {
+    /// What to split among the ranks; rows is only for attention, and data only for models
+    #[arg(long, value_name = "STRATEGY", default_value = "auto",
+        value_parser = one_of::<Strategy>(&Strategy::ALL.map(Strategy::name)))]
+    parallel_strategy: Strategy,
+    /// The head groups and sequence groups of hybrid, such as 4x2
+    #[arg(long, value_name = "HxS")]
+    grid: Option<GridShape>,
+    /// The relative amount of work for each rank, such as 2,1,1 [default: equal]
+    #[arg(long, value_name = "LIST")]
+    shares: Option<Shares>,
+    /// The flash kernel, three passes over the scores, or the plain reference
+    #[arg(long, value_name = "ALGORITHM", default_value = "online_softmax",
+        value_parser = one_of::<Algorithm>(&Algorithm::ALL.map(Algorithm::name)))]
+    attention_algo: Algorithm,
+    /// Deprecated: headwise, with online_softmax (streaming) or standard
+    #[arg(long, value_enum, conflicts_with_all = ["parallel_strategy", "attention_algo"])]
+    attention: Option<Deprecated>,
+}
+
+#[derive(ValueEnum, Debug, Clone, Copy)]
+enum Deprecated {
+    Streaming,
+    Standard,
+}
+
+impl StrategyArgs {
+    /// The split and the algorithm, or an error of usage if they do not suit this kind of `work`
+    /// or the number of ranks. The sizes in `work` do not matter.
+    pub(crate) fn resolve(&self, work: Work, launch: &LaunchOptions) -> Result<(Split, Algorithm)> {
+        let (strategy, algorithm) = match self.attention {
+            None => (self.parallel_strategy, self.attention_algo),
+            Some(Deprecated::Streaming) => (Strategy::Headwise, Algorithm::OnlineSoftmax),
+            Some(Deprecated::Standard) => (Strategy::Headwise, Algorithm::Standard),
+        };
+        let launcher = Launcher::detect();
+        if self.attention.is_some() && launcher.is_none_or(|launcher| launcher.rank == 0) {
+            output::warn(format_args!(
+                "--attention is deprecated: use --parallel-strategy {strategy} --attention-algo {algorithm}"
+            ));
+        }
+        let mut split = Split::new(strategy);
+        (split.grid, split.shares) = (self.grid, self.shares.clone());
+        let ranks = match launcher.map(|launcher| launcher.size) {
+            None | Some(Some(1)) => Some(launch.ranks.unwrap_or(1)),
+            Some(launched) => launched,
+        };
+        match ranks {
+            Some(ranks) => Partition::new(&split, ranks, ranks, work).map(drop),
+            // This launcher does not tell, so the ranks will check the rest.
+            None => work.check(strategy),
+        }
+        .map_err(exit::usage)?;
+        Ok((split, algorithm))
+    }
+}
+
+/// Parses one of `names`, which the help and the completions then list.
+pub(crate) fn one_of<T>(names: &[&'static str]) -> impl TypedValueParser<Value = T> + use<T>
+where
+    T: FromStr<Err: Into<Box<dyn Error + Send + Sync>>> + Clone + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(names).try_map(|name| name.parse::<T>())
+}
