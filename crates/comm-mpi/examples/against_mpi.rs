@@ -20,8 +20,8 @@ use mpi::traits::*;
 
 const ROUNDS: usize = 9;
 /// Each round moves about this many bytes, in at most `MOST_CALLS` calls.
-const ROUND_BYTES: usize = 256 << 20;
-const MOST_CALLS: usize = 5000;
+const ROUND_BYTES: usize = 64 << 20;
+const MOST_CALLS: usize = 2000;
 
 #[derive(Clone, Copy)]
 struct Case {

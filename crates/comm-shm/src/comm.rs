@@ -11,6 +11,7 @@ use crate::collectives::Block;
 use crate::group::{Group, Job, Monitor, Seat};
 use crate::mail::{Desk, Letter};
 use crate::round::Bytes;
+use crate::wait::Yielding;
 
 /// One thread's end of a communicator in shared memory. Dropping it tells the peers that the rank
 /// has left.
@@ -19,7 +20,7 @@ pub struct ShmComm {
     pub(crate) group: Arc<Group>,
     /// The number of rounds that this rank has posted.
     pub(crate) rounds: Cell<u64>,
-    pub(crate) waits_without_yield: Cell<u32>,
+    pub(crate) yielding: Yielding,
     pub(crate) desk: RefCell<Desk>,
     pub(crate) block: Box<RefCell<Block>>,
 }
@@ -43,7 +44,7 @@ impl ShmComm {
             member,
             group,
             rounds: Cell::new(0),
-            waits_without_yield: Cell::new(0),
+            yielding: Yielding::default(),
             block: Box::default(),
         }
     }

@@ -1,5 +1,6 @@
 //! Waiting for a peer: spin, then yield, then park.
 
+use std::cell::Cell;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Condvar, Mutex};
@@ -17,13 +18,42 @@ const SPINS: usize = 128;
 /// How long to go on yielding. Waking a parked thread takes tens of microseconds, which a wait of
 /// this length no longer notices.
 const YIELD_FOR: Duration = Duration::from_millis(1);
-/// A yield this long gave a whole time slice to another thread. Beside a program that never waits,
-/// every yield would, while a parked thread runs as soon as it is woken.
-const SLOW_YIELD: Duration = Duration::from_millis(1);
-/// The number of waits that park at once after a slow yield.
-const WAITS_WITHOUT_YIELD: u32 = 256;
 /// How often a parked rank looks at its deadline, and for a failure in another group.
 const PARK_FOR: Duration = Duration::from_millis(50);
+
+/// Whether yielding pays. Beside a program that never waits, each yield gives away a whole time
+/// slice, while a parked thread runs as soon as it is woken.
+#[derive(Default)]
+pub(crate) struct Yielding {
+    /// Rises with each slow yield, and falls by one with each wait.
+    suspicion: Cell<u32>,
+    /// The number of coming waits that park at once.
+    abstentions: Cell<u32>,
+}
+
+impl Yielding {
+    /// A yield this long was a time slice.
+    const SLOW: Duration = Duration::from_millis(1);
+    /// A peer's long stretch of work makes a slow yield too, so they count only when more than one
+    /// wait in this many has one.
+    const RARE: u32 = 16;
+    /// Enough that the slices lost in trying again cost less than parking does.
+    const ABSTENTIONS: u32 = 1024;
+
+    fn begin_wait(&self) -> bool {
+        self.suspicion.update(|suspicion| suspicion.saturating_sub(1));
+        self.abstentions.replace(self.abstentions.get().saturating_sub(1)) == 0
+    }
+
+    fn note(&self, yielded_for: Duration) {
+        if yielded_for > Self::SLOW {
+            self.suspicion.update(|suspicion| suspicion + Self::RARE);
+            if self.suspicion.get() > 4 * Self::RARE {
+                self.abstentions.set(Self::ABSTENTIONS);
+            }
+        }
+    }
+}
 
 /// Wakes parked ranks. Raising it costs one load while there are none.
 #[derive(Default)]
@@ -85,29 +115,28 @@ impl ShmComm {
         ready: &dyn Fn() -> bool,
     ) -> Result<()> {
         let (job, peer) = (&self.group.job, &self.group.seats[peer]);
-        let hopeless = || match peer.departure.get() {
+        let present = || match peer.departure.get() {
             Some(&departure) => Err(Error::PeerGone { operation, peer: peer.job_rank, departure }),
             None => Ok(()),
         };
-        let hopeless = || job.check(operation).and_then(|()| hopeless());
-        let abstentions = self.waits_without_yield.get();
-        self.waits_without_yield.set(abstentions.saturating_sub(1));
+        let prospect = || job.check(operation).and_then(|()| present());
+        let may_yield = self.yielding.begin_wait();
 
         let mut deadline = Deadline::after(job.timeout);
         let mut waited = Duration::ZERO;
         loop {
-            let yields = abstentions == 0 && waited < YIELD_FOR;
+            let yields = may_yield && waited < YIELD_FOR;
             if yields {
                 thread::yield_now();
             } else {
-                signal.park_unless(|| ready() || hopeless().is_err());
+                signal.park_unless(|| ready() || prospect().is_err());
             }
             let now = deadline.waited();
-            if yields && now.is_some_and(|now| now - waited > SLOW_YIELD) {
-                self.waits_without_yield.set(WAITS_WITHOUT_YIELD);
+            if let Some(now) = now.filter(|_| yields) {
+                self.yielding.note(now - waited);
             }
             // A peer may do its part and then leave, so its leaving is read first and counts last.
-            let hope = hopeless();
+            let hope = prospect();
             if ready() {
                 return Ok(());
             }
