@@ -1,0 +1,171 @@
+//! Steps as CUDA graphs.
+//!
+//! The first step with a key runs as it is, so that it compiles its kernels and sizes its scratch.
+//! The second is recorded and launched, and later ones only launch the recording.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::ptr::null_mut;
+
+use cudarc::driver::sys;
+use headspan_tensor::{Error, Result};
+
+use crate::{Cuda, check};
+
+/// Keys remembered. A batch that shrinks as its sequences end has one key for each size.
+const MOST_KEYS: usize = 32;
+
+#[derive(Default)]
+pub(crate) struct Replays {
+    /// The most recently used last. A key without a graph has run once.
+    known: RefCell<VecDeque<(u64, Option<Graph>)>>,
+    /// A buffer has been dropped, whose address any graph may hold.
+    stale: Cell<bool>,
+    recording: Cell<bool>,
+    disabled: Cell<bool>,
+}
+
+impl Replays {
+    pub(crate) fn invalidate(&self) {
+        self.stale.set(true);
+    }
+
+    fn current(&self) -> std::cell::RefMut<'_, VecDeque<(u64, Option<Graph>)>> {
+        let mut known = self.known.borrow_mut();
+        if self.stale.take() {
+            known.clear();
+        }
+        known
+    }
+
+    fn take(&self, key: u64) -> Option<Option<Graph>> {
+        let mut known = self.current();
+        let index = known.iter().rposition(|entry| entry.0 == key)?;
+        known.remove(index).map(|entry| entry.1)
+    }
+
+    fn put(&self, key: u64, graph: Option<Graph>) {
+        let graph = graph.filter(|_| !self.stale.get());
+        let mut known = self.current();
+        if known.len() == MOST_KEYS {
+            known.pop_front();
+        }
+        known.push_back((key, graph));
+    }
+}
+
+impl Cuda {
+    /// Whether steps with a key are replayed, as they are at first. Turn it off where a step waits
+    /// for the host. Turning it off also destroys the graphs, as NCCL needs before its own end.
+    pub fn set_replay(&self, enabled: bool) {
+        self.0.replays.disabled.set(!enabled);
+        if !enabled {
+            self.0.replays.known.take();
+        }
+    }
+
+    /// Whether work is now being recorded into a graph instead of run.
+    pub fn is_recording(&self) -> bool {
+        self.0.replays.recording.get()
+    }
+
+    pub(crate) fn replay<E: From<Error>>(
+        &self,
+        key: u64,
+        work: impl FnOnce() -> Result<(), E>,
+    ) -> Result<(), E> {
+        let replays = &self.0.replays;
+        if replays.disabled.get() || self.is_recording() {
+            return work();
+        }
+        let stream = self.bind()?;
+        let graph = match replays.take(key) {
+            None => return work().map(|()| replays.put(key, None)),
+            Some(Some(graph)) => graph,
+            Some(None) => {
+                let recording = Recording::begin(replays, stream)?;
+                work()?;
+                recording.finish()?
+            }
+        };
+        // SAFETY: no buffer has been freed since the graph was recorded.
+        check("launch a graph", unsafe { sys::cuGraphLaunch(graph.0, stream) })?;
+        replays.put(key, Some(graph));
+        Ok(())
+    }
+}
+
+struct Graph(sys::CUgraphExec);
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: this is the only handle, and the driver lets a launch in flight finish.
+        unsafe { sys::cuGraphExecDestroy(self.0) };
+    }
+}
+
+/// A capture in progress, which an error or a panic also ends.
+struct Recording<'a> {
+    replays: &'a Replays,
+    stream: sys::CUstream,
+}
+
+impl<'a> Recording<'a> {
+    fn begin(replays: &'a Replays, stream: sys::CUstream) -> Result<Self> {
+        // Other ranks of this process must stay free to allocate.
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        // SAFETY: the stream is alive, and is not the default one.
+        check("start a graph", unsafe { sys::cuStreamBeginCapture_v2(stream, mode) })?;
+        replays.recording.set(true);
+        Ok(Self { replays, stream })
+    }
+
+    fn finish(self) -> Result<Graph> {
+        let (graph, mut executable) = (self.end()?, null_mut());
+        // SAFETY: the graph is ours, and its executable form does not depend on it.
+        let status = unsafe {
+            let status = sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0);
+            sys::cuGraphDestroy(graph);
+            status
+        };
+        check("prepare a graph", status).map(|()| Graph(executable))
+    }
+
+    fn end(&self) -> Result<sys::CUgraph> {
+        self.replays.recording.set(false);
+        let mut graph = null_mut();
+        // SAFETY: this thread began the capture.
+        check("record a graph", unsafe { sys::cuStreamEndCapture(self.stream, &mut graph) })?;
+        Ok(graph)
+    }
+}
+
+impl Drop for Recording<'_> {
+    fn drop(&mut self) {
+        if self.replays.recording.get()
+            && let Ok(graph) = self.end()
+        {
+            // SAFETY: this is the only handle.
+            unsafe { sys::cuGraphDestroy(graph) };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{MOST_KEYS, Replays};
+
+    #[test]
+    fn the_least_recent_key_goes_first_and_a_freed_buffer_takes_all() {
+        let replays = Replays::default();
+        (0..MOST_KEYS as u64).for_each(|key| replays.put(key, None));
+        assert!(replays.take(0).is_some());
+        replays.put(0, None);
+        replays.put(100, None);
+        assert!(replays.take(1).is_none() && replays.take(0).is_some());
+
+        replays.invalidate();
+        replays.put(7, None);
+        assert!(replays.take(100).is_none() && replays.take(7).is_some());
+    }
+}
