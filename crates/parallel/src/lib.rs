@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+mod attend;
 mod error;
 mod grid;
 mod partition;
@@ -7,6 +8,7 @@ mod shares;
 mod step;
 mod strategy;
 
+pub use attend::{Call, SplitAttention};
 pub use error::{Error, Result};
 pub use grid::Grid;
 pub use partition::Partition;
