@@ -1,3 +1,4 @@
 //! The `bench` commands.
 
+pub(crate) mod attention;
 pub(crate) mod collective;

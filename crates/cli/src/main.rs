@@ -1,21 +1,21 @@
 //! The `headspan` command: arguments, environment, progress and printing.
 
+mod attend;
 mod bench;
 mod compute;
 mod doctor;
 #[allow(dead_code)]
 mod exit;
-#[allow(dead_code)]
 mod files;
 mod gke;
 #[allow(dead_code)]
 mod input;
 mod logging;
+mod make_case;
 #[allow(dead_code)]
 mod output;
 #[allow(dead_code)]
 mod output_file;
-#[allow(dead_code)]
 mod strategy;
 
 use std::process::ExitCode;
@@ -43,6 +43,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Compute attention over a file, and verify or write the result
+    Attend(attend::Args),
+    /// Write a random attention case with its expected result
+    MakeCase(make_case::Args),
     /// Measure attention, a model or a collective
     #[command(subcommand)]
     Bench(Bench),
@@ -61,6 +65,8 @@ enum Command {
 
 #[derive(Subcommand)]
 enum Bench {
+    /// Time and verify attention on random inputs
+    Attention(bench::attention::Args),
     /// Time and verify a collective, with the flags and table of nccl-tests
     Collective(bench::collective::CollectiveArgs),
 }
@@ -73,6 +79,9 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<()> {
     match command {
+        Command::Attend(args) => attend::run(args),
+        Command::MakeCase(args) => make_case::run(args),
+        Command::Bench(Bench::Attention(args)) => bench::attention::run(args),
         Command::Bench(Bench::Collective(args)) => bench::collective::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Gke(command) => gke::run(command),

@@ -1,0 +1,121 @@
+//! `headspan bench attention`.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use headspan_engine::attend::{Case, Precision, Shape, attend, holds_root};
+use serde_json::json;
+
+use crate::attend::AttentionArgs;
+use crate::exit;
+
+const HELP: &str = "\
+On one rank the time is the kernel's alone. On more it runs from inputs on rank 0 to the whole
+result there. A fixed sample of rows is checked against the serial reference.
+
+Examples:
+  headspan bench attention --heads 16 --kv-heads 8 --queries 2048 --causal
+  headspan bench attention --dtype bf16 --queries 1 --keys 32768";
+
+/// Untimed runs come first, one for this many timed ones, to fault pages in and raise the clock.
+const ITERS_PER_WARM_UP: usize = 10;
+
+#[derive(clap::Args)]
+#[command(after_help = HELP)]
+pub(crate) struct Args {
+    /// Sequences
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    batch: usize,
+    /// Query heads
+    #[arg(long, value_name = "N", default_value_t = 16)]
+    heads: usize,
+    /// KV heads [default: --heads]
+    #[arg(long, value_name = "N")]
+    kv_heads: Option<usize>,
+    /// Queries in each sequence
+    #[arg(long, value_name = "N", default_value = "1024")]
+    queries: NonZeroUsize,
+    /// Keys in each sequence [default: --queries]
+    #[arg(long, value_name = "N")]
+    keys: Option<NonZeroUsize>,
+    /// The width of queries and keys
+    #[arg(long, value_name = "N", default_value_t = 128)]
+    head_dim: usize,
+    /// The width of values [default: --head-dim]
+    #[arg(long, value_name = "N")]
+    value_dim: Option<usize>,
+    /// The type of the inputs; int8 is for keys and values, with f32 queries
+    #[arg(long, value_enum, default_value = "f32")]
+    dtype: Type,
+    /// Timed runs, of which the median counts
+    #[arg(long, value_name = "N", default_value = "10")]
+    iters: NonZeroUsize,
+    /// Seeds the random inputs
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    #[command(flatten)]
+    attention: AttentionArgs,
+}
+
+#[derive(ValueEnum, Clone, Copy)]
+enum Type {
+    F64,
+    F32,
+    F16,
+    Bf16,
+    #[value(alias = "i8", alias = "q8")]
+    Int8,
+}
+
+impl Args {
+    fn shape(&self) -> Shape {
+        Shape {
+            batch: self.batch,
+            heads: self.heads,
+            kv_heads: self.kv_heads.unwrap_or(self.heads),
+            queries: self.queries.get(),
+            keys: self.keys.unwrap_or(self.queries).get(),
+            key_dim: self.head_dim,
+            value_dim: self.value_dim.unwrap_or(self.head_dim),
+        }
+    }
+
+    fn precision(&self) -> Precision {
+        match self.dtype {
+            Type::F64 => Precision::F64,
+            Type::F32 => Precision::F32,
+            Type::F16 => Precision::F16,
+            Type::Bf16 => Precision::Bf16,
+            Type::Int8 => Precision::Int8,
+        }
+    }
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    let shape = args.shape();
+    shape.check().map_err(exit::usage)?;
+    let mut options = args.attention.options()?;
+    options.runs = args.iters.get();
+    options.warm_up = options.runs.div_ceil(ITERS_PER_WARM_UP);
+    if !holds_root() {
+        return Ok(attend(&options, None).map(drop)?);
+    }
+    let case = Arc::new(
+        Case::random(shape, args.precision(), args.seed)?.with_mask(args.attention.mask()),
+    );
+    let outcome =
+        attend(&options, Some(Arc::clone(&case)))?.context("rank 0 is in another process")?;
+
+    let gflops = case.operations() / outcome.seconds / 1e9;
+    let (error, tolerance) = (case.sampled_error(&outcome.values)?, args.attention.tolerance);
+    let fields = json!({"gflops": gflops, "max_error": error});
+    let summary = format!("{gflops:.1} GFLOP/s, largest error {error:.3e}");
+    let reported = args.attention.report(&options, &outcome, fields, &summary);
+    ensure!(
+        error <= tolerance,
+        "verification failed: an error of {error:.3e} is over the tolerance of {tolerance}"
+    );
+    reported
+}
