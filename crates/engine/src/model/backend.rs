@@ -1,0 +1,82 @@
+//! The one place that says which device, kernels and communicator a model runs on.
+
+use headspan_attention_cpu::CpuAttention;
+use headspan_comm::Comm;
+use headspan_ops::CpuOps;
+use headspan_parallel::{Grid, Partition, Work};
+use headspan_qwen3::{Checkpoint, Model, ModelOptions, SharedWeights, weight_bytes};
+use headspan_tensor::Cpu;
+
+use super::{EngineError, EngineOptions, KvCache, Result, Setup, memory};
+use crate::launch::{HostComm, LaunchError, Rank, all_gather_text};
+
+/// A rank of a model on the CPU, before it has any weights.
+pub(super) struct CpuBackend {
+    grid: Grid<HostComm>,
+    ops: CpuOps,
+    attention: CpuAttention,
+    pub(super) setup: Setup,
+}
+
+pub(super) type CpuModel = Model<Cpu, CpuOps, CpuAttention, HostComm>;
+pub(super) type CpuWeights = SharedWeights<Cpu, CpuOps>;
+
+impl CpuBackend {
+    /// Makes every automatic choice, as rank 0 would. All ranks call this together.
+    pub(super) fn new(
+        rank: &Rank,
+        options: &EngineOptions,
+        checkpoint: &Checkpoint,
+    ) -> Result<Self> {
+        let Rank { comm, cpu, isa } = rank;
+        let grid = Grid::new(cpu, comm, &options.split, Work::Model)?;
+        let choices = all_gather_text(comm, &options.activations.resolve(*isa).to_string())?;
+        let setup = Setup {
+            ranks: comm.size(),
+            threads: cpu.threads(),
+            isa: *isa,
+            strategy: grid.partition().strategy(),
+            weights: options.weights,
+            // Keys and values are far inside f16's range, and it has three more bits than bf16.
+            kv_cache: if options.kv_cache == KvCache::Auto {
+                KvCache::F16
+            } else {
+                options.kv_cache
+            },
+            activations: choices[0].parse().map_err(headspan_qwen3::Error::from)?,
+            limits: options.limits(checkpoint.config())?,
+        };
+        let ops = CpuOps::new(cpu.clone()).with_isa(*isa).map_err(LaunchError::from)?;
+        let ops = ops.with_weights(setup.weights).with_activations(setup.activations);
+        let attention = CpuAttention::new(cpu.clone()).with_isa(*isa).map_err(LaunchError::from)?;
+        Ok(Self { grid, ops, attention: attention.with_algorithm(options.algorithm), setup })
+    }
+
+    /// Fails if a tensor is wrong, or if the ranks of this node cannot hold their weights.
+    pub(super) fn check(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let partition = self.grid.partition();
+        let mut needed = 0u64;
+        for holder in holders(self.grid.world(), partition) {
+            let bytes = weight_bytes(checkpoint, partition, holder, &self.ops)?;
+            needed = needed.saturating_add(bytes as u64);
+        }
+        match memory::available() {
+            Some(available) if needed > available => Err(EngineError::Memory { needed, available }),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn load(self, checkpoint: &Checkpoint, shared: &CpuWeights) -> Result<CpuModel> {
+        let mut options = ModelOptions::default();
+        options.cache = self.setup.kv_cache.dtype().unwrap_or(options.cache);
+        options.context = Some(self.setup.limits.context);
+        Ok(Model::load(checkpoint, self.grid, self.ops, self.attention, &options, shared)?)
+    }
+}
+
+/// The ranks of this node that each hold a copy of their weights. Threads share theirs.
+fn holders(comm: &HostComm, partition: &Partition) -> impl Iterator<Item = usize> {
+    let ranks =
+        if matches!(comm, HostComm::Shm(_)) { partition.shape().heads } else { comm.size() };
+    (0..ranks).filter(|&rank| comm.node_of(rank) == comm.node_of(comm.rank()))
+}

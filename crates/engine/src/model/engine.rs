@@ -1,0 +1,165 @@
+//! The handle that a program holds.
+
+use std::num::NonZeroUsize;
+use std::time::{Duration, Instant};
+
+use headspan_generate::{
+    Error as TextError, Feed, Generator, Limits, Message, Model, Options, Prompt, TextFiles, Wanted,
+};
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+use super::protocol::{Answer, Command};
+use super::{EngineError, EngineOptions, Job, ModelSource, RankedModel, Result, Setup};
+
+/// Replies in the making: an iterator of events, with `text()` and `replies()` for less detail.
+pub type Generation<'a> = headspan_generate::Generation<'a, RankedModel>;
+
+/// A loaded model that owns its ranks. It may move between threads, and dropping it ends them.
+///
+/// An error in a prompt or an option leaves it usable. After a rank has failed, every call fails.
+#[derive(Debug)]
+pub struct Engine {
+    generator: Generator<RankedModel>,
+}
+
+/// What [`Engine::time`] measured.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Timing {
+    /// From the prompts to the first token of each.
+    pub prefill: Duration,
+    /// All the decoding steps after that.
+    pub decode: Duration,
+}
+
+impl Engine {
+    /// Starts the ranks and loads a model: a folder, or a hub repository such as `Qwen/Qwen3-0.6B`.
+    ///
+    /// This gives `None` only under `mpirun` or `srun`, in the processes other than rank 0's, and
+    /// only once they have finished serving its engine. [`Job`] also reports a download's progress.
+    pub fn load(model: impl Into<ModelSource>, options: &EngineOptions) -> Result<Option<Self>> {
+        Job::start(options)?.load(&model.into(), &mut |_| ())
+    }
+
+    pub(super) fn new(model: RankedModel, files: TextFiles) -> Self {
+        Self { generator: Generator::new(model, files) }
+    }
+
+    /// How the model runs, with every automatic choice made.
+    pub fn setup(&self) -> &Setup {
+        &self.generator.model().setup
+    }
+
+    /// The vocabulary, the context and the number of sequences.
+    pub fn limits(&self) -> Limits {
+        self.setup().limits
+    }
+
+    /// The tokenizer and the chat template.
+    pub fn files(&self) -> &TextFiles {
+        self.generator.files()
+    }
+
+    /// Starts replies to a batch of prompts.
+    pub fn generate(&mut self, prompts: &[Prompt], options: &Options) -> Result<Generation<'_>> {
+        self.generator.generate(prompts, options)
+    }
+
+    /// Starts the next reply of a conversation, reusing the cache of the last one.
+    pub fn converse(&mut self, messages: &[Message], options: &Options) -> Result<Generation<'_>> {
+        self.generator.converse(messages, options)
+    }
+
+    /// Hands `rows` the logits after each token, in order and some whole rows at a time. The model
+    /// is fed `chunk` tokens at a time, or else all at once.
+    pub fn logits<E: From<EngineError>>(
+        &mut self,
+        tokens: &[u32],
+        chunk: Option<NonZeroUsize>,
+        mut rows: impl FnMut(&[f32]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.limits().check(tokens).map_err(EngineError::from)?;
+        let model = self.generator.clear()?;
+        let mut chunks = tokens.chunks(chunk.map_or(usize::MAX, NonZeroUsize::get));
+        let outcome = chunks.try_for_each(|chunk| model.score(chunk, &mut rows));
+        outcome.and(model.truncate(0, 0).map_err(E::from))
+    }
+
+    /// The exponential of the mean surprise of every token but the first. A long text is cut into
+    /// windows of the context's length, which each start afresh. `progress` gets the tokens done.
+    pub fn perplexity(&mut self, tokens: &[u32], mut progress: impl FnMut(usize)) -> Result<f64> {
+        let limits = self.limits();
+        if tokens.len() < 2 {
+            return Err(EngineError::TooShort(tokens.len()));
+        }
+        Limits { context: usize::MAX, ..limits }.check(tokens)?;
+        let (mut total, mut scored) = (0.0, 0);
+        for window in tokens[..tokens.len() - 1].chunks(limits.context) {
+            self.logits::<EngineError>(window, None, |rows| {
+                for row in rows.chunks(limits.vocabulary) {
+                    scored += 1;
+                    total += surprise(row, tokens[scored]);
+                }
+                progress(scored);
+                Ok(())
+            })?;
+        }
+        let mean = Some(total / scored as f64).filter(|mean| mean.is_finite());
+        Ok(mean.ok_or(TextError::NotFinite)?.exp())
+    }
+
+    /// Times `batch` seeded random prompts of `prompt` tokens, and then `decode` greedy steps.
+    pub fn time(&mut self, batch: usize, prompt: usize, decode: usize) -> Result<Timing> {
+        let Limits { vocabulary, context, sequences } = self.limits();
+        if prompt.saturating_add(decode) > context {
+            return Err(
+                TextError::TooLong { tokens: prompt.saturating_add(decode), context }.into()
+            );
+        }
+        if prompt == 0 || !(1..=sequences).contains(&batch) {
+            let message = format!("a benchmark needs from 1 to {sequences} prompts, none empty");
+            return Err(EngineError::Options(message));
+        }
+        let mut rng = SmallRng::seed_from_u64(0);
+        let mut draw = |_| rng.random_range(0..vocabulary as u32);
+        let mut inputs: Vec<Vec<_>> =
+            (0..batch).map(|_| (0..prompt).map(&mut draw).collect()).collect();
+
+        let model = self.generator.clear()?;
+        let mut step = |_| {
+            let start = Instant::now();
+            let feeds =
+                inputs.iter().enumerate().map(|(sequence, tokens)| Feed { sequence, tokens });
+            let greedy = Wanted { below: vocabulary, top: Some(1) };
+            let best = model.feed(&feeds.collect::<Vec<_>>(), greedy)?;
+            inputs = best.iter().map(|best| best.iter().map(|best| best.id).collect()).collect();
+            Ok(start.elapsed())
+        };
+        let timing =
+            Timing { prefill: step(0)?, decode: (0..decode).map(step).sum::<Result<_>>()? };
+        (0..batch).try_for_each(|sequence| model.truncate(sequence, 0))?;
+        Ok(timing)
+    }
+
+    /// The most memory that any one process of the job has had resident, in bytes. This empties the
+    /// cache of a conversation.
+    pub fn peak_memory(&mut self) -> Result<u64> {
+        match self.generator.clear()?.ask(Command::PeakMemory)? {
+            Answer::PeakMemory(bytes) => Ok(bytes),
+            _ => Err(EngineError::Ended),
+        }
+    }
+
+    /// Ends the ranks as dropping does, and also reports one that does not end well.
+    pub fn close(mut self) -> Result<()> {
+        self.generator.clear()?.end()
+    }
+}
+
+/// The negative logarithm of the probability that `logits` give `token`.
+fn surprise(logits: &[f32], token: u32) -> f64 {
+    let max = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let sum: f64 = logits.iter().map(|logit| f64::from((logit - max).exp())).sum();
+    sum.ln() - f64::from(logits[token as usize] - max)
+}

@@ -1,0 +1,175 @@
+//! How a model is asked to run, and how it then does.
+
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::str::FromStr;
+
+use headspan_attention_cpu::Algorithm;
+use headspan_generate::Limits;
+use headspan_ops::{Activations, WeightFormat};
+use headspan_parallel::{Split, Strategy};
+use headspan_qwen3::{Config, RopeScaling};
+use headspan_simd::Isa;
+use headspan_tensor::DType;
+
+use super::{EngineError, Result};
+use crate::launch::LaunchOptions;
+
+/// Enough for decoding to be bound by arithmetic, after which more sequences only cost memory.
+const DEFAULT_SEQUENCES: NonZeroUsize = NonZeroUsize::new(64).unwrap();
+
+/// How to run a model. A [`KvCache::F32`] with [`Activations::F32`] is the exact mode.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct EngineOptions {
+    /// Where the ranks run.
+    pub launch: LaunchOptions,
+    /// How they split the work.
+    pub split: Split,
+    /// How attention is computed.
+    pub algorithm: Algorithm,
+    /// How weights are held.
+    pub weights: WeightFormat,
+    /// How keys and values are held.
+    pub kv_cache: KvCache,
+    /// What linear layers round their input to.
+    pub activations: Activations,
+    /// The most tokens in a sequence; by default the model's. A cache takes memory as it fills.
+    pub context: Option<NonZeroUsize>,
+    /// Replaces the model's own RoPE scaling.
+    pub rope_scaling: Option<RopeScaling>,
+    /// The most prompts that run at once, 64 by default. The rest of a batch wait their turn.
+    pub sequences: NonZeroUsize,
+}
+
+impl Default for EngineOptions {
+    fn default() -> Self {
+        Self {
+            launch: LaunchOptions::default(),
+            split: Split::default(),
+            algorithm: Algorithm::default(),
+            weights: WeightFormat::default(),
+            kv_cache: KvCache::default(),
+            activations: Activations::default(),
+            context: None,
+            rope_scaling: None,
+            sequences: DEFAULT_SEQUENCES,
+        }
+    }
+}
+
+impl EngineOptions {
+    /// What all ranks must have in common, beyond what launching compares.
+    pub(super) fn facts(&self) -> Vec<(&'static str, String)> {
+        fn or_default(value: Option<impl ToString>) -> String {
+            value.map_or("the default".into(), |value| value.to_string())
+        }
+        vec![
+            ("--parallel-strategy", self.split.strategy.to_string()),
+            ("--grid", or_default(self.split.grid)),
+            ("--shares", or_default(self.split.shares.as_ref())),
+            ("whether the link is slow", self.split.slow_link.to_string()),
+            ("--attention-algo", self.algorithm.to_string()),
+            ("--weights", self.weights.to_string()),
+            ("--kv-cache", self.kv_cache.to_string()),
+            ("--activations", self.activations.to_string()),
+            ("--context", or_default(self.context)),
+            ("--rope-scaling", or_default(self.rope_scaling)),
+            ("the number of sequences", self.sequences.to_string()),
+        ]
+    }
+
+    pub(super) fn limits(&self, config: &Config) -> Result<Limits> {
+        let context = self.context.map_or(config.context, NonZeroUsize::get);
+        if context > config.context {
+            return Err(EngineError::Options(format!(
+                "a context of {context} is more than the model's {} positions: \
+                lengthen it with --rope-scaling yarn:FACTOR",
+                config.context
+            )));
+        }
+        Ok(Limits { vocabulary: config.vocabulary, context, sequences: self.sequences.get() })
+    }
+}
+
+/// The type of cached keys and values.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum KvCache {
+    /// The 16-bit type that suits the device.
+    #[default]
+    Auto,
+    /// No rounding.
+    F32,
+    /// 11 significant bits, up to 65,504.
+    F16,
+    /// 8 significant bits, with the range of f32.
+    Bf16,
+    /// 8-bit blocks with a scale each.
+    Q8,
+}
+
+impl KvCache {
+    const ALL: [Self; 5] = [Self::Auto, Self::F32, Self::F16, Self::Bf16, Self::Q8];
+
+    /// The elements, unless that is left to the device.
+    pub(super) fn dtype(self) -> Option<DType> {
+        match self {
+            Self::Auto => None,
+            Self::F32 => Some(DType::F32),
+            Self::F16 => Some(DType::F16),
+            Self::Bf16 => Some(DType::Bf16),
+            Self::Q8 => Some(DType::I8),
+        }
+    }
+}
+
+impl fmt::Display for KvCache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.dtype() {
+            None => f.pad("auto"),
+            Some(DType::I8) => f.pad("q8"),
+            Some(float) => float.fmt(f),
+        }
+    }
+}
+
+impl FromStr for KvCache {
+    type Err = EngineError;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::ALL.into_iter().find(|cache| cache.to_string() == name).ok_or_else(|| {
+            EngineError::Options(format!("`{name}` is not one of auto, f32, f16, bf16 and q8"))
+        })
+    }
+}
+
+/// How a loaded model runs. Nothing in it is `Auto`.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Setup {
+    /// The ranks in all processes.
+    pub ranks: usize,
+    /// The threads of rank 0.
+    pub threads: usize,
+    /// The instruction set.
+    pub isa: Isa,
+    /// How the ranks split the work.
+    pub strategy: Strategy,
+    /// How weights are held.
+    pub weights: WeightFormat,
+    /// How keys and values are held.
+    pub kv_cache: KvCache,
+    /// What linear layers round their input to.
+    pub activations: Activations,
+    /// What the model has room for.
+    pub limits: Limits,
+}
+
+impl fmt::Display for Setup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { ranks, threads, isa, strategy, weights, kv_cache, activations, .. } = self;
+        write!(f, "{weights} weights, {activations} activations and {kv_cache} cache on {isa}; ")?;
+        write!(f, "strategy: {strategy}; ranks: {ranks}; threads per rank: {threads}")
+    }
+}

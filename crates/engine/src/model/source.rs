@@ -1,0 +1,57 @@
+//! Where a model comes from.
+
+use std::path::{Path, PathBuf};
+
+use headspan_generate::hub::{Hub, Progress};
+use headspan_qwen3::{Checkpoint, Config};
+
+use super::EngineError;
+
+/// Where a model comes from.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub enum ModelSource {
+    /// A folder as `transformers` saves it.
+    Folder(PathBuf),
+    /// A repository of the Hugging Face hub, through the cache that the environment names.
+    Hub {
+        /// Such as `Qwen/Qwen3-0.6B`.
+        name: String,
+        /// A branch, a tag or a commit.
+        revision: String,
+    },
+    /// A shape with seeded random bf16 weights and no tokenizer, for benchmarks.
+    Random(Config),
+}
+
+impl From<&str> for ModelSource {
+    /// The `main` branch of a repository if `model` reads `OWNER/NAME` and is no path that exists.
+    fn from(model: &str) -> Self {
+        let is_name = |part: &str| part.starts_with(char::is_alphanumeric) && !part.contains('/');
+        let is_repository = model.split_once('/').is_some_and(|(a, b)| is_name(a) && is_name(b));
+        if is_repository && !Path::new(model).exists() {
+            Self::Hub { name: model.into(), revision: "main".into() }
+        } else {
+            Self::Folder(model.into())
+        }
+    }
+}
+
+impl ModelSource {
+    /// The checkpoint, and the folder that it is in.
+    pub(super) fn open(
+        &self,
+        progress: &mut dyn FnMut(Progress<'_>),
+    ) -> Result<(Checkpoint, Option<PathBuf>), EngineError> {
+        let folder = match self {
+            Self::Random(config) => return Ok((Checkpoint::random(config.clone(), 0), None)),
+            Self::Folder(folder) if folder.is_dir() => folder.clone(),
+            Self::Folder(other) => return Err(EngineError::NoFolder(other.clone())),
+            Self::Hub { name, revision } => {
+                let is_supported = |path: &Path| Ok(Config::read(path).map(drop)?);
+                Hub::from_env().fetch::<EngineError>(name, revision, is_supported, progress)?
+            }
+        };
+        Ok((Checkpoint::open(&folder)?, Some(folder)))
+    }
+}
