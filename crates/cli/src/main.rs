@@ -4,17 +4,14 @@ mod attend;
 mod bench;
 mod compute;
 mod doctor;
-#[allow(dead_code)]
 mod exit;
 mod files;
 mod gke;
-#[allow(dead_code)]
 mod input;
 mod logging;
 mod make_case;
-#[allow(dead_code)]
+mod model;
 mod output;
-#[allow(dead_code)]
 mod output_file;
 mod strategy;
 
@@ -43,6 +40,14 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Stream a reply to each prompt
+    Generate(model::generate::Args),
+    /// Talk with a model, keeping the cache between turns
+    Chat(model::chat::Args),
+    /// Write the logits after each of some tokens
+    Logits(model::logits::Args),
+    /// Measure how well a model predicts a text
+    Perplexity(model::perplexity::Args),
     /// Compute attention over a file, and verify or write the result
     Attend(attend::Args),
     /// Write a random attention case with its expected result
@@ -65,6 +70,8 @@ enum Command {
 
 #[derive(Subcommand)]
 enum Bench {
+    /// Time a model's prefill and decode
+    Model(model::bench::Args),
     /// Time and verify attention on random inputs
     Attention(bench::attention::Args),
     /// Time and verify a collective, with the flags and table of nccl-tests
@@ -79,6 +86,11 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<()> {
     match command {
+        Command::Generate(args) => model::generate::run(args),
+        Command::Chat(args) => model::chat::run(args),
+        Command::Logits(args) => model::logits::run(args),
+        Command::Perplexity(args) => model::perplexity::run(args),
+        Command::Bench(Bench::Model(args)) => model::bench::run(args),
         Command::Attend(args) => attend::run(args),
         Command::MakeCase(args) => make_case::run(args),
         Command::Bench(Bench::Attention(args)) => bench::attention::run(args),

@@ -1,0 +1,139 @@
+//! The commands that run a model, and the options that they share.
+
+pub(crate) mod bench;
+pub(crate) mod chat;
+pub(crate) mod generate;
+pub(crate) mod logits;
+pub(crate) mod perplexity;
+mod reply;
+
+use std::num::NonZeroUsize;
+use std::str::FromStr;
+
+use anyhow::Result;
+use headspan_engine::text::hub::Progress;
+use headspan_engine::{
+    Activations, Engine, EngineOptions, Job, KvCache, ModelSource, RopeScaling, WeightFormat,
+};
+use headspan_parallel::Work;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::compute::ComputeArgs;
+use crate::strategy::{StrategyArgs, one_of};
+use crate::{exit, output};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+struct ModelArgs {
+    /// A repository of the Hugging Face hub, or a folder
+    #[arg(long, value_name = "NAME", default_value = "Qwen/Qwen3-0.6B")]
+    model: String,
+    /// The repository's branch, tag or commit [default: main]
+    #[arg(long)]
+    revision: Option<String>,
+    /// The checkpoint's own type, or 8-bit blocks made while loading
+    #[arg(long, value_name = "TYPE", default_value = "native",
+        value_parser = one_of::<WeightFormat>(&["native", "q8"]))]
+    weights: WeightFormat,
+    /// The type of cached keys and values; auto has 16 bits
+    #[arg(long, value_name = "TYPE", default_value = "auto",
+        value_parser = one_of::<KvCache>(&["auto", "f32", "f16", "bf16", "q8"]))]
+    kv_cache: KvCache,
+    /// What linear layers round their input to; auto is bf16 where that is faster
+    #[arg(long, value_name = "TYPE", default_value = "auto",
+        value_parser = one_of::<Activations>(&["auto", "f32", "bf16"]))]
+    activations: Activations,
+    /// The most tokens in a sequence [default: the model's]
+    #[arg(long, value_name = "N")]
+    context: Option<NonZeroUsize>,
+    /// Lengthen the model's context; add :N for the length that it was trained on
+    #[arg(long, value_name = "yarn:FACTOR")]
+    rope_scaling: Option<RopeScaling>,
+    #[command(flatten)]
+    strategy: StrategyArgs,
+    #[command(flatten)]
+    compute: ComputeArgs,
+}
+
+impl ModelArgs {
+    fn source(&self) -> ModelSource {
+        self.model.as_str().into()
+    }
+
+    /// Runs `work` on the loaded model, in the process of rank 0. That process first runs
+    /// `prepare`, so that a wrong path fails before a long download, and not after it.
+    fn run<T>(
+        &self,
+        mut source: ModelSource,
+        sequences: Option<NonZeroUsize>,
+        prepare: impl FnOnce() -> Result<T>,
+        work: impl FnOnce(&mut Engine, T) -> Result<()>,
+    ) -> Result<()> {
+        match (&mut source, &self.revision) {
+            (ModelSource::Hub { revision, .. }, Some(asked)) => revision.clone_from(asked),
+            (_, Some(_)) => return Err(exit::usage("--revision is only for a model on the hub")),
+            (_, None) => {}
+        }
+        let mut options = self.options()?;
+        options.sequences = sequences.unwrap_or(options.sequences);
+        let job = Job::start(&options)?;
+        let prepared = job.holds_root().then(prepare).transpose()?;
+        let mut download = DownloadBar::default();
+        let engine = job.load(&source, &mut |progress| {
+            if prepared.is_some() {
+                download.show(progress);
+            }
+        });
+        drop(download);
+        let Some((mut engine, prepared)) = engine?.zip(prepared) else { return Ok(()) };
+        work(&mut engine, prepared)?;
+        Ok(engine.close()?)
+    }
+
+    fn options(&self) -> Result<EngineOptions> {
+        let mut options = EngineOptions::default();
+        options.launch = self.compute.options()?;
+        (options.split, options.algorithm) = self.strategy.resolve(Work::Model, &options.launch)?;
+        options.weights = self.weights;
+        options.kv_cache = self.kv_cache;
+        options.activations = self.activations;
+        options.context = self.context;
+        options.rope_scaling = self.rope_scaling;
+        Ok(options)
+    }
+}
+
+/// A bar for the file being downloaded, or off a terminal one line for each file.
+#[derive(Default)]
+struct DownloadBar(Option<ProgressBar>);
+
+impl DownloadBar {
+    fn show(&mut self, progress: Progress<'_>) {
+        self.0.take_if(|bar| bar.message() != progress.file);
+        let bar = self.0.get_or_insert_with(|| {
+            let template = "{msg} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
+            let bar = progress.total.map_or_else(ProgressBar::no_length, ProgressBar::new);
+            if bar.is_hidden() {
+                output::note(format_args!("downloading {}", progress.file));
+            }
+            bar.with_style(ProgressStyle::with_template(template).expect("the template is valid"))
+                .with_message(progress.file.to_owned())
+                .with_finish(ProgressFinish::AndClear)
+        });
+        bar.set_position(progress.done);
+    }
+}
+
+/// Token ids, as `1,2,3` or as a JSON list.
+#[derive(Clone)]
+struct TokenIds(Vec<u32>);
+
+impl FromStr for TokenIds {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let ids = text.trim().trim_matches(['[', ']']).split(',').map(str::trim);
+        let parse = |id: &str| id.parse().map_err(|_| format!("`{id}` is not a token id"));
+        ids.map(parse).collect::<Result<_, _>>().map(Self)
+    }
+}

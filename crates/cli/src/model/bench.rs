@@ -1,0 +1,95 @@
+//! `headspan bench model`.
+
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use anyhow::Result;
+use headspan_engine::{Config, Engine, ModelSource};
+use indicatif::HumanBytes;
+use serde_json::json;
+
+use super::ModelArgs;
+use crate::output;
+
+/// An untimed first run this short starts the threads and touches every weight.
+const WARM_UP_PROMPT: usize = 32;
+const WARM_UP_DECODE: usize = 2;
+
+const DETAILS: &str = "\
+--model also takes qwen3-0.6b (the default here), qwen3-1.7b, qwen3-4b, qwen3-8b, qwen3-14b and
+qwen3-32b: those shapes with seeded random bf16 weights, and no download.
+
+Example:
+  headspan bench model --model qwen3-0.6b --seq-len 512 --decode 32 --weights q8";
+
+#[derive(clap::Args)]
+#[command(after_help = DETAILS, mut_arg("model", |model| model.default_value("qwen3-0.6b")))]
+pub(crate) struct Args {
+    /// Tokens in each prompt
+    #[arg(long, value_name = "N", default_value = "512")]
+    seq_len: NonZeroUsize,
+    /// Tokens to decode after each prompt
+    #[arg(long, value_name = "N", default_value = "32")]
+    decode: usize,
+    /// Prompts that run together
+    #[arg(long, value_name = "N", default_value = "1")]
+    batch: NonZeroUsize,
+    /// Runs to take the median of
+    #[arg(long, value_name = "N", default_value = "3")]
+    iters: NonZeroUsize,
+    /// Print the result as a JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    let shape = Config::named(&args.model.model).map(ModelSource::Random);
+    let source = shape.unwrap_or_else(|| args.model.source());
+    args.model.run(source, Some(args.batch), || Ok(()), |engine, ()| measure(engine, &args))
+}
+
+fn measure(engine: &mut Engine, args: &Args) -> Result<()> {
+    let (batch, seq_len, decode) = (args.batch.get(), args.seq_len.get(), args.decode);
+    engine.time(1, seq_len.min(WARM_UP_PROMPT), decode.min(WARM_UP_DECODE))?;
+    let runs = (0..args.iters.get()).map(|_| engine.time(batch, seq_len, decode));
+    let runs = runs.collect::<Result<Vec<_>, _>>()?;
+    let prefill_seconds = median(runs.iter().map(|run| run.prefill));
+    let decode_seconds = median(runs.iter().map(|run| run.decode));
+    let prefill_rate = (batch * seq_len) as f64 / prefill_seconds;
+    let decode_rate = (decode > 0).then(|| (batch * decode) as f64 / decode_seconds);
+    let (memory, setup) = (engine.peak_memory()?, engine.setup());
+
+    if args.json {
+        return output::json(&json!({
+            "prefill_tokens_per_s": prefill_rate,
+            "decode_tokens_per_s": decode_rate,
+            "peak_memory_bytes": memory,
+            "seconds": prefill_seconds + decode_seconds,
+            "model": args.model.model,
+            "seq_len": seq_len,
+            "decode": decode,
+            "batch": batch,
+            "ranks": setup.ranks,
+            "threads": setup.threads,
+            "strategy": setup.strategy.to_string(),
+            "isa": setup.isa.to_string(),
+            "weights": setup.weights.to_string(),
+            "kv_cache": setup.kv_cache.to_string(),
+            "activations": setup.activations.to_string(),
+        }));
+    }
+    output::line(format_args!("{}: {setup}", args.model.model))?;
+    output::line(format_args!("prefill of {batch} x {seq_len}: {prefill_rate:.1} tokens/s"))?;
+    if let Some(rate) = decode_rate {
+        output::line(format_args!("decode of {batch} x {decode}: {rate:.1} tokens/s"))?;
+    }
+    output::line(format_args!("peak memory: {}", HumanBytes(memory)))
+}
+
+fn median(times: impl Iterator<Item = Duration>) -> f64 {
+    let mut times: Vec<_> = times.collect();
+    times.sort();
+    (times[(times.len() - 1) / 2] + times[times.len() / 2]).as_secs_f64() / 2.0
+}
