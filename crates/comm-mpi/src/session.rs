@@ -45,7 +45,7 @@ impl Default for Options {
 pub fn library_version() -> String {
     let text = mpi::environment::library_version().unwrap_or_default();
     let first = text.split([',', '\n', '\0']).next().unwrap_or_default();
-    first.split_whitespace().collect::<Vec<_>>().join(" ")
+    first.split_whitespace().filter(|&word| word != "Version:").collect::<Vec<_>>().join(" ")
 }
 
 /// MPI, as started by this crate.

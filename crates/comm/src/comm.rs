@@ -17,7 +17,8 @@ use crate::{Op, Result};
 ///
 /// **Failure.** Every wait has a deadline. A call that is refused for its arguments has sent
 /// nothing and leaves the communicator usable. After any other error the contents of the output
-/// are unspecified and further calls fail.
+/// are unspecified and further calls fail. A transport that cannot abandon a call, as MPI cannot,
+/// ends the job at the deadline instead of returning.
 ///
 /// **Tracing.** Each call opens a `DEBUG` span with the target `headspan::comm`, the method's name,
 /// and its share of [`bytes_sent`](Self::bytes_sent) in the field `bytes`. Time that is known to be

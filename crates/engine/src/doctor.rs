@@ -10,7 +10,7 @@ use crate::launch::{
 };
 
 /// The length of the trial all-reduce: past every transport's limit for small messages.
-const TRIAL_LEN: usize = 100_003;
+const TRIAL_LEN: usize = 20_011;
 
 /// What was found.
 #[derive(Debug, Clone, Serialize)]

@@ -36,7 +36,9 @@ impl Pattern {
 
     /// Whether `value` is element `index` of the reduction of all the inputs.
     pub fn is_reduction<T: Element>(&self, index: usize, value: T) -> bool {
-        let inputs = (0..self.ranks).map(|rank| self.value(T::DTYPE, rank, index));
+        let first = self.ranks - index % self.ranks;
+        let takers = (first..first + self.turns().min(self.ranks)).map(|rank| rank % self.ranks);
+        let inputs = takers.map(|rank| self.value(T::DTYPE, rank, index));
         let expected = match self.op {
             Op::Sum => inputs.sum(),
             Op::Product => inputs.product(),
@@ -52,15 +54,24 @@ impl Pattern {
         value.to_f64() == expected
     }
 
+    /// How many ranks have a say in one element. The others give 0 to a sum and 1 to a product.
+    fn turns(&self) -> usize {
+        match self.op {
+            Op::Sum | Op::Average => TERMS,
+            Op::Product => FACTORS,
+            Op::Min | Op::Max => self.ranks,
+        }
+    }
+
     fn value(&self, dtype: DType, rank: usize, index: usize) -> f64 {
+        if self.ranks > self.turns() && (rank + index) % self.ranks >= self.turns() {
+            return if self.op == Op::Product { 1.0 } else { 0.0 };
+        }
         let key = (index as u64) ^ ((rank as u64) << 44) ^ self.seed.rotate_right(8);
         let mixed = key.wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let bits = ((mixed ^ (mixed >> 32)).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) as u32;
-        let turn = || (rank + index) % self.ranks;
         let magnitude = match self.op {
-            Op::Sum | Op::Average if turn() >= TERMS => 0,
             Op::Sum | Op::Average => 1 + bits % 8,
-            Op::Product if turn() >= FACTORS => 1,
             Op::Product => 1 + bits % 3,
             Op::Min | Op::Max => 1 + bits % 125,
         };

@@ -197,7 +197,7 @@ impl Member {
         counts: Counts<'a>,
     ) -> Result<Call<Parts<'a>>> {
         let collective = Collective::AllGather;
-        let parts = self.gathered(collective, input, output, counts, true)?;
+        let parts = self.parts(collective, input, output, counts, true)?;
         let sent = parts.count(self.rank) * (self.size - 1);
         Ok(self.begin(Signature::of_parts(collective, dtype, &parts), parts, sent))
     }
@@ -213,7 +213,7 @@ impl Member {
     ) -> Result<Call<Parts<'a>>> {
         let collective = Collective::Gather;
         self.check_rank(collective, root)?;
-        let parts = self.gathered(collective, input, output, counts, self.rank == root)?;
+        let parts = self.parts(collective, input, output, counts, self.rank == root)?;
         let sent = if self.rank == root { 0 } else { parts.count(self.rank) };
         Ok(self.begin(Signature::of_parts(collective, dtype, &parts).with_root(root), parts, sent))
     }
@@ -229,7 +229,7 @@ impl Member {
     ) -> Result<Call<Parts<'a>>> {
         let collective = Collective::Scatter;
         self.check_rank(collective, root)?;
-        let parts = self.scattered(collective, input, output, counts, self.rank == root)?;
+        let parts = self.parts(collective, input, output, counts, self.rank == root)?;
         let sent = if self.rank == root { parts.total() - parts.count(root) } else { 0 };
         Ok(self.begin(Signature::of_parts(collective, dtype, &parts).with_root(root), parts, sent))
     }
@@ -277,7 +277,7 @@ impl Member {
         op: Op,
     ) -> Result<Call<Parts<'a>>> {
         let collective = Collective::ReduceScatter;
-        let parts = self.scattered(collective, input, output, counts, true)?;
+        let parts = self.parts(collective, input, output, counts, true)?;
         let sent = parts.total() - parts.count(self.rank);
         Ok(self.begin(Signature::of_parts(collective, dtype, &parts).with_op(op), parts, sent))
     }
@@ -361,44 +361,28 @@ impl Member {
         Err(Error::NoSuchRank { operation: collective.name(), rank, size: self.size })
     }
 
-    /// The parts of a call whose input is a part, and whose output is the whole if it `receives`.
-    fn gathered<'a>(
+    /// The parts of a call between this rank's part and a whole, which matters only if it is used.
+    fn parts<'a>(
         &self,
         collective: Collective,
         input: Option<usize>,
         output: usize,
         counts: Counts<'a>,
-        receives: bool,
+        uses_whole: bool,
     ) -> Result<Parts<'a>> {
         let name = collective.name();
         let Some(input) = input else {
             return Parts::of_whole(name, "the output", output, counts, self.size);
         };
-        let parts = Parts::new(name, input, counts, self.size)?;
-        check_len(name, "the input", input, parts.count(self.rank))?;
-        if receives {
-            check_len(name, "the output", output, parts.total())?;
-        }
-        Ok(parts)
-    }
-
-    /// The parts of a call whose output is a part, and whose input is the whole if it `sends`.
-    fn scattered<'a>(
-        &self,
-        collective: Collective,
-        input: Option<usize>,
-        output: usize,
-        counts: Counts<'a>,
-        sends: bool,
-    ) -> Result<Parts<'a>> {
-        let name = collective.name();
-        let Some(input) = input else {
-            return Parts::of_whole(name, "the output", output, counts, self.size);
+        let (input, output) = (("the input", input), ("the output", output));
+        let ((part, part_len), (whole, whole_len)) = match collective {
+            Collective::AllGather | Collective::Gather => (input, output),
+            _ => (output, input),
         };
-        let parts = Parts::new(name, output, counts, self.size)?;
-        check_len(name, "the output", output, parts.count(self.rank))?;
-        if sends {
-            check_len(name, "the input", input, parts.total())?;
+        let parts = Parts::new(name, part_len, counts, self.size)?;
+        check_len(name, part, part_len, parts.count(self.rank))?;
+        if uses_whole {
+            check_len(name, whole, whole_len, parts.total())?;
         }
         Ok(parts)
     }
