@@ -1,5 +1,6 @@
 //! `cargo xtask`: sets up, tests, builds and benchmarks the workspace.
 
+mod bench;
 mod build;
 mod compare;
 mod needs;
@@ -26,6 +27,8 @@ enum Task {
     Build,
     /// Time Headspan beside PyTorch or llama.cpp
     Compare(compare::Args),
+    /// Run one headspan command under MPI on several emulated hosts
+    Hosts(bench::hosts::Args),
 }
 
 fn main() -> ExitCode {
@@ -35,6 +38,7 @@ fn main() -> ExitCode {
         Task::Test(args) => test::run(&tools, &args),
         Task::Build => build::release(&tools).map(drop),
         Task::Compare(args) => compare::run(&tools, &args),
+        Task::Hosts(args) => bench::hosts::run(&tools, &args),
     });
     match done {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,0 +1,6 @@
+//! `cargo xtask bench` and `cargo xtask hosts`.
+
+mod binary;
+mod child;
+pub(crate) mod hosts;
+mod network;
