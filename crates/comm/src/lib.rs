@@ -5,9 +5,11 @@ pub mod conformance;
 mod error;
 mod op;
 mod solo;
+mod staged;
 pub mod transport;
 
 pub use comm::{Comm, Counts, Transfer};
 pub use error::{Departure, Error, Result};
 pub use op::Op;
 pub use solo::Solo;
+pub use staged::Staged;

@@ -6,7 +6,7 @@ mod footprint;
 use std::time::Duration;
 
 use headspan_comm::conformance::{self, Pattern};
-use headspan_comm::{Comm, Counts, Op, Result};
+use headspan_comm::{Comm, Counts, Op, Result, Staged};
 use headspan_comm_shm::{ShmComm, run};
 use headspan_tensor::Cpu;
 
@@ -16,6 +16,16 @@ const PATIENT: Duration = Duration::from_secs(60);
 fn conforms_on_awkward_rank_counts() {
     for ranks in [1, 2, 3, 4, 7] {
         let results = run(ranks, PATIENT, |comm| conformance::run(&comm, &Cpu::single_threaded()));
+        assert!(results.iter().all(Result::is_ok), "{results:#?}");
+    }
+}
+
+#[test]
+fn conforms_under_the_staging_adapter() {
+    for ranks in [1, 2, 3, 5] {
+        let cpu = Cpu::single_threaded();
+        let results =
+            run(ranks, PATIENT, |comm| conformance::run(&Staged::new(cpu.clone(), comm), &cpu));
         assert!(results.iter().all(Result::is_ok), "{results:#?}");
     }
 }

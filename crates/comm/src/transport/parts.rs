@@ -12,7 +12,7 @@ pub struct Parts<'a> {
 
 impl<'a> Parts<'a> {
     /// The parts of a buffer that must be the whole.
-    pub(super) fn of_whole(
+    pub(crate) fn of_whole(
         operation: &'static str,
         what: &'static str,
         len: usize,
