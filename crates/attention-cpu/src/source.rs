@@ -13,6 +13,10 @@ use ndarray::{ArrayView2, ShapeBuilder, s};
 use crate::TILE;
 use crate::aligned::LINE;
 
+/// A core's bandwidth depends on how many misses it keeps in flight, and it keeps more across
+/// several pages than within one.
+const STREAMS: usize = 8;
+
 /// A type that the kernels compute in.
 pub trait Number: Real + Accumulator {}
 
@@ -101,10 +105,13 @@ impl<'a, E: Widen> Tile<'a, E> {
         Row { values: row_of(self.values, index), scales, block_shift: self.block_shift }
     }
 
-    /// Starts fetching some columns of a row. The row need not exist.
+    /// Starts fetching some columns of the row whose `turn` it is, of [`TILE`]; the row need not
+    /// exist. The turns go round [`STREAMS`] parts of the tile.
     #[inline(always)]
-    pub(crate) fn prefetch(&self, index: usize, columns: Range<usize>) {
-        let row = self.values.as_ptr().wrapping_offset(index as isize * self.values.strides()[0]);
+    pub(crate) fn prefetch(&self, turn: usize, columns: Range<usize>) {
+        let index = (turn % STREAMS * (TILE / STREAMS) + turn / STREAMS) as isize;
+        let row =
+            self.values.as_ptr().wrapping_offset(index.wrapping_mul(self.values.strides()[0]));
         let mut column = columns.start;
         while column < columns.end {
             prefetch(row.wrapping_add(column));

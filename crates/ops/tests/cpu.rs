@@ -154,7 +154,7 @@ proptest! {
 
 #[test]
 fn a_product_of_many_blocks_and_reads_is_whole() {
-    let (tokens, rows, columns) = (530, 70, 2050);
+    let (tokens, rows, columns) = (541, 70, 2050);
     let (matrix, input) = (weights(rows * columns, 1), weights(tokens * columns, 2));
     let mut ops = CpuOps::new(Cpu::new(2).unwrap());
     let (weight, mut out) =

@@ -20,7 +20,7 @@ use crate::source::{Number, Stored};
 
 /// Up to this many rows, going token by token beats a stripe with mostly empty lanes.
 const MOST_ROWS: usize = 8;
-/// The fewest tiles in a split: its first tile is the only one that is not prefetched.
+/// The fewest tiles in a split, whose first fetch and last pass overlap with nothing.
 const SPLIT_TILES: usize = 4;
 /// The most splits of one sequence, which bounds the merging.
 const MOST_SPLITS: usize = 64;
@@ -179,11 +179,13 @@ impl<R: Number> Worker<R> {
             if seen == 0 {
                 continue;
             }
-            // Each pass prefetches what the next will read. The next tile of the last is usually
-            // the start of this thread's next split, or of another's.
+            // Each pass prefetches what the next will read.
             let (k, v) = (data.key_tile(group, tile), data.value_tile(group, tile));
             let next = if tile + 1 < split.tiles.end { data.key_tile(group, tile + 1) } else { v };
             let keys = sight::span(seen);
+            if tile == split.tiles.start {
+                (0..TILE).for_each(|turn| k.prefetch(turn, 0..k.dim()));
+            }
 
             scores.fill(R::NEG_INFINITY);
             dispatch!(call.target, |simd| rows::score(simd, queries, &k, keys.clone(), &v, scores));

@@ -13,7 +13,7 @@ use crate::source::{Number, Row, Tile, VectorOf};
 /// The most rows that share one load of a key or a value. More meet it again in L1.
 const ROWS: usize = 4;
 
-/// Scores `keys` against every query, while prefetching the same rows of `ahead`.
+/// Scores `keys` against every query, while prefetching as many rows of `ahead`.
 #[inline(always)]
 pub(super) fn score<E: Widen, S: Simd>(
     simd: S,
@@ -115,7 +115,7 @@ pub(super) fn softmax<V: Vector<Scalar: Number>>(
     mass.sum += Element::to_f64(sum.sum());
 }
 
-/// Adds the values of `keys`, by their weights, while prefetching the same rows of `ahead`.
+/// Adds the values of `keys`, by their weights, while prefetching as many rows of `ahead`.
 #[inline(always)]
 pub(super) fn accumulate<'t, E: Widen, S: Simd>(
     simd: S,

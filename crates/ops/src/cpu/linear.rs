@@ -8,12 +8,15 @@ use headspan_simd::{MAX_LANES, dispatch};
 use headspan_tensor::{Device, SharedSlice, quantise};
 
 use super::weight::Packing;
-use super::{CpuOps, CpuWeight, TASK_TOKENS, rowwise};
+use super::{CpuOps, CpuWeight, rowwise};
 use crate::Result;
 
 /// The tokens that a task takes through its panels. The panels stay in L2 meanwhile, so more
 /// tokens fetch them less often, until the inputs no longer stay in L3.
-const BLOCK_TOKENS: usize = 512;
+const BLOCK_TOKENS: usize = 528;
+
+// A block is whole tiles, whichever tile the kernel takes.
+const _: () = assert!(BLOCK_TOKENS.is_multiple_of(6) && BLOCK_TOKENS.is_multiple_of(8));
 
 #[repr(align(64))]
 struct Sums([f32; MAX_TILE]);
@@ -35,22 +38,25 @@ impl CpuOps {
         }
         let (kernel, steps, columns) = (packing.kernel, packing.steps(), packing.matrix.columns);
         let words = steps * kernel.format().step_input_words();
+        let (lanes, tile) = (kernel.lanes(), kernel.tile(tokens));
         let inputs = if words == columns && !packing.rounds_input && kernel.format() != Format::Q8 {
             cast_slice(input)
         } else {
-            let inputs = self.cpu.scratch::<u32>(&mut self.inputs, tokens * words)?;
-            self.cpu.for_each_chunk(inputs, TASK_TOKENS * words, |task, inputs| {
-                for (to, from) in inputs
-                    .chunks_mut(words)
-                    .zip(input[task * TASK_TOKENS * columns..].chunks(columns))
+            let inputs = self
+                .cpu
+                .scratch::<u32>(&mut self.inputs, tokens.next_multiple_of(tile.tokens) * words)?;
+            self.cpu.for_each_chunk(inputs, tile.tokens * words, |task, to| {
+                for (place, from) in input[task * tile.tokens * columns..]
+                    .chunks(columns)
+                    .take(tile.tokens)
+                    .enumerate()
                 {
-                    dispatch!(target, |_simd| prepare(packing, from, to));
+                    dispatch!(target, |_simd| prepare(packing, from, to, (place, tile.tokens)));
                 }
             });
             &*inputs
         };
 
-        let (lanes, tile) = (kernel.lanes(), kernel.tile(tokens));
         let panels = rows.start / lanes..rows.end.div_ceil(lanes);
         let task_panels = tile.panels.min(panels.len().div_ceil(self.cpu.threads()));
         let (groups, width) = (panels.len().div_ceil(task_panels), tile.panels * lanes);
@@ -63,7 +69,8 @@ impl CpuOps {
             let (mut sums, mut gates) = (Sums([0.0; MAX_TILE]), Sums([0.0; MAX_TILE]));
             for first_token in (block..tokens.min(block + BLOCK_TOKENS)).step_by(tile.tokens) {
                 let these = first_token..tokens.min(first_token + tile.tokens);
-                let inputs = &inputs[these.start * words..these.end * words];
+                let inputs = &inputs
+                    [first_token * words..inputs.len().min((first_token + tile.tokens) * words)];
                 kernel.multiply(tile, steps, weight.panels(panels.clone()), inputs, &mut sums.0);
                 if let Some(gate) = gate {
                     kernel.multiply(tile, steps, gate.panels(panels.clone()), inputs, &mut gates.0);
@@ -91,20 +98,21 @@ fn round_to_bf16(value: f32) -> u32 {
     rounded & !0xffff
 }
 
-/// Lays one token out as the kernel's format wants it, with zeros up to a whole step.
+/// Lays one token out in its `place` among the inputs of a tile, as the kernel's format wants it,
+/// with zeros up to a whole step.
 #[inline(always)]
-fn prepare(packing: Packing, from: &[f32], to: &mut [u32]) {
+fn prepare(packing: Packing, from: &[f32], tile: &mut [u32], (place, tokens): (usize, usize)) {
+    let words = tile.len() / tokens;
+    let to = &mut tile[place * words..][..words];
     match packing.kernel.format() {
         Format::Q8 => {
+            let mut places = tile.as_chunks_mut().0[place..].iter_mut().step_by(tokens);
             let (blocks, rest) = from.as_chunks::<Q8_BLOCK>();
-            let (whole, padding) =
-                to.as_chunks_mut::<Q8_INPUT_WORDS>().0.split_at_mut(blocks.len());
-            for (block, to) in blocks.iter().zip(whole) {
+            for (block, to) in blocks.iter().zip(&mut places) {
                 quantise_block(block, to);
             }
-            padding.fill([0; Q8_INPUT_WORDS]);
-            if !rest.is_empty() {
-                quantise_block(rest, &mut padding[0]);
+            for (block, to) in [rest, &[]].into_iter().zip(places) {
+                quantise_block(block, to);
             }
         }
         Format::Bf16Dot => {

@@ -9,6 +9,8 @@
 
 mod step;
 
+use std::hint::black_box;
+
 use step::Step;
 
 use crate::arch;
@@ -42,6 +44,8 @@ pub enum Format {
     /// Depth 64: two blocks. Panel: a pair of bf16 scales in each lane, then 16 vectors with four
     /// bytes in each lane. Input, per block: its f32 scale, −128 times the sum of its bytes as an
     /// i32, and its bytes. No byte is −128. See [`Kernel::byte_bias`].
+    ///
+    /// The inputs of a [`Tile`] are interleaved block by block, with room for all its tokens.
     Q8,
 }
 
@@ -106,12 +110,12 @@ macro_rules! with_step {
             #[cfg(target_arch = "x86_64")]
             (Unit::Bf16(token), _) => with_step!(@bind $step = step::Bf16Dot(token), $body),
             #[cfg(target_arch = "x86_64")]
-            (Unit::Vnni(token), _) => with_step!(@bind $step = step::Q8(token), $body),
+            (Unit::Vnni(token), _) => with_step!(@bind $step = step::Q8::new(token), $body),
             #[cfg(target_arch = "x86_64")]
-            (Unit::Base(Target::Avx2(token)), Format::Q8) => with_step!(@bind $step = step::Q8(token), $body),
+            (Unit::Base(Target::Avx2(token)), Format::Q8) => with_step!(@bind $step = step::Q8::new(token), $body),
             #[cfg(target_arch = "aarch64")]
-            (Unit::Base(Target::Neon(token)), Format::Q8) => with_step!(@bind $step = step::Q8(token), $body),
-            (Unit::Base(_), Format::Q8) => with_step!(@bind $step = step::Q8(arch::Portable), $body),
+            (Unit::Base(Target::Neon(token)), Format::Q8) => with_step!(@bind $step = step::Q8::new(token), $body),
+            (Unit::Base(_), Format::Q8) => with_step!(@bind $step = step::Q8::new(arch::Portable), $body),
             (Unit::Base(target), Format::F32) => {
                 dispatch!(target, |simd| with_step!(@bind $step = step::F32(simd), $body))
             }
@@ -216,13 +220,14 @@ impl Kernel {
 
 fn tile_of<K: Step>(_: K, tokens: usize) -> Tile {
     let wide = <K::Vector as Vector>::Simd::REGISTERS >= 32;
-    let (tokens, panels) = match (K::FORMAT, tokens) {
+    let (tokens, panels) = match (tokens, wide) {
         // One token is bound by memory, and each panel is one more stream in flight.
-        (_, 0..=1) => (1, 8),
-        // Integer sums need a second set of registers for their scaled totals.
-        (Format::Q8, _) => (4, if wide { 3 } else { 2 }),
-        (_, 5..) if wide => (8, 3),
-        _ => (4, 3),
+        (0..=1, _) => (1, 8),
+        (2..=4, true) => (4, 3),
+        (_, true) => (8, 3),
+        // Without VNNI a product of bytes passes through several registers of its own.
+        (9.., false) if K::FORMAT != Format::Q8 => (6, 2),
+        (_, false) => (4, 2),
     };
     Tile { tokens, panels }
 }
@@ -240,9 +245,10 @@ fn multiply<K: Step>(
     let q8 = K::FORMAT == Format::Q8;
     match (tile.tokens, tile.panels) {
         (1, 8) => multiply_tile::<K, 1, 8>(step, steps, panels, inputs, out),
-        (4, 2) if q8 && !wide => multiply_tile::<K, 4, 2>(step, steps, panels, inputs, out),
-        (4, 3) if !q8 || wide => multiply_tile::<K, 4, 3>(step, steps, panels, inputs, out),
-        (8, 3) if !q8 && wide => multiply_tile::<K, 8, 3>(step, steps, panels, inputs, out),
+        (4, 2) if !wide => multiply_tile::<K, 4, 2>(step, steps, panels, inputs, out),
+        (6, 2) if !wide && !q8 => multiply_tile::<K, 6, 2>(step, steps, panels, inputs, out),
+        (4, 3) if wide => multiply_tile::<K, 4, 3>(step, steps, panels, inputs, out),
+        (8, 3) if wide => multiply_tile::<K, 8, 3>(step, steps, panels, inputs, out),
         _ => panic!("this kernel has no {tile:?}"),
     }
 }
@@ -271,11 +277,19 @@ fn multiply_tile<K: Step, const M: usize, const N: usize>(
         #[inline(always)]
         || {
             let lanes = K::Vector::LANES;
-            let (panel_words, input_words) =
-                (K::FORMAT.step_vectors() * lanes, K::FORMAT.step_input_words());
+            let panel_words = K::FORMAT.step_vectors() * lanes;
+            let mut input_words = K::FORMAT.step_input_words();
             let panels = starts::<N>(panels, steps.saturating_mul(panel_words));
-            let inputs = starts::<M>(inputs, steps.saturating_mul(input_words));
-            let mut sums = [[K::Vector::splat(step.simd(), 0.0); N]; M];
+            let mut sums = &mut [[K::Vector::splat(step.simd(), 0.0); N]; M];
+            let inputs = if K::FORMAT == Format::Q8 {
+                input_words *= M;
+                assert!(inputs.len() >= steps.saturating_mul(input_words));
+                // A block's integer sums take the registers, so these stay in memory.
+                sums = black_box(sums);
+                [inputs.as_ptr(); M]
+            } else {
+                starts::<M>(inputs, steps.saturating_mul(input_words))
+            };
             for index in 0..steps {
                 let (mut panels, mut inputs) = (panels, inputs);
                 for j in 0..N {
@@ -284,8 +298,8 @@ fn multiply_tile<K: Step, const M: usize, const N: usize>(
                 for i in 0..M {
                     inputs[i] = inputs[i].wrapping_add(index * input_words);
                 }
-                // SAFETY: `starts` gave runs of `steps` whole steps, and this is one of those.
-                unsafe { step.add(panels, inputs, &mut sums) };
+                // SAFETY: each run was checked to hold `steps` whole steps, and this is one of those.
+                unsafe { step.add(panels, inputs, sums) };
             }
             for i in 0..M {
                 for j in 0..N {

@@ -1,5 +1,7 @@
 //! One step along the depth, in each [`Format`].
 
+use std::hint::black_box;
+
 use half::f16;
 
 use super::{Format, PREFETCH_WORDS, Q8_BLOCK, Q8_INPUT_WORDS, read_panels};
@@ -94,8 +96,16 @@ float_step!(F32, |simd, panels, inputs, sums| {
 });
 
 float_step!(Bf16, |simd, panels, inputs, sums| {
-    let pairs = read_panels(simd, panels, 0);
+    let mut pairs = read_panels(simd, panels, 0);
     add_outer(widen_half::<S, N>(pairs, 0), inputs, 0, sums);
+    // Where keeping the pairs would spill a sum, loading them again is cheaper. The hidden
+    // offset stops the compiler from undoing that.
+    if (M + 2) * N + 2 > S::REGISTERS {
+        let offset = black_box(0);
+        for j in 0..N {
+            pairs[j] = Vector::read(simd, panels[j].add(offset).cast());
+        }
+    }
     add_outer(widen_half::<S, N>(pairs, 1), inputs, 1, sums);
 });
 
@@ -153,7 +163,21 @@ impl Step for Bf16Dot {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Q8<B>(pub(super) B);
+pub(super) struct Q8<B> {
+    unit: B,
+    /// Always [`QUADS`], but hidden from the compiler. Given the count, it unrolls a block, hoists
+    /// all the loads and spills the sums, which halves the speed.
+    quads: usize,
+}
+
+/// The words of bytes in a block.
+const QUADS: usize = Q8_BLOCK / 4;
+
+impl<B> Q8<B> {
+    pub(super) fn new(unit: B) -> Self {
+        Self { unit, quads: black_box(QUADS) }
+    }
+}
 
 impl<B: ByteDot> Step for Q8<B> {
     const FORMAT: Format = Format::Q8;
@@ -161,12 +185,12 @@ impl<B: ByteDot> Step for Q8<B> {
 
     #[inline(always)]
     fn token(self) -> impl Token {
-        self.0
+        self.unit
     }
 
     #[inline(always)]
     fn simd(self) -> B::Simd {
-        self.0.simd()
+        self.unit.simd()
     }
 
     #[inline(always)]
@@ -176,24 +200,23 @@ impl<B: ByteDot> Step for Q8<B> {
         inputs: [*const u32; M],
         sums: &mut [[Self::Vector; N]; M],
     ) {
-        const QUADS: usize = Q8_BLOCK / 4;
-        let (unit, simd) = (self.0, self.simd());
+        let (unit, simd) = (self.unit, self.simd());
         // SAFETY: every read lies inside one step as `Format::Q8` lays it out, and the caller
         // vouches for that step.
         unsafe {
             let scale_pairs = read_panels(simd, panels, 0);
             for block in 0..2 {
-                let header = block * Q8_INPUT_WORDS;
+                let input = |i: usize| inputs[0].add((block * M + i) * Q8_INPUT_WORDS);
                 let mut integers = [[unit.splat(0); N]; M];
                 if B::BIASED {
                     for i in 0..M {
-                        integers[i] = [unit.splat(*inputs[i].add(header + 1).cast()); N];
+                        integers[i] = [unit.splat(*input(i).add(1).cast()); N];
                     }
                 }
-                for quad in 0..QUADS {
+                for quad in 0..self.quads {
                     let weights = read_panels::<_, N>(simd, panels, 1 + block * QUADS + quad);
                     for i in 0..M {
-                        let bytes = *inputs[i].add(header + 2 + quad);
+                        let bytes = *input(i).add(2 + quad);
                         for j in 0..N {
                             integers[i][j] = unit.dot(integers[i][j], weights[j], bytes);
                         }
@@ -201,7 +224,7 @@ impl<B: ByteDot> Step for Q8<B> {
                 }
                 let scales = widen_half::<B::Simd, N>(scale_pairs, block);
                 for i in 0..M {
-                    let input_scale = Self::Vector::splat(simd, *inputs[i].add(header).cast());
+                    let input_scale = Self::Vector::splat(simd, *input(i).cast());
                     for j in 0..N {
                         let scale = scales[j] * input_scale;
                         sums[i][j] = unit.to_f32(integers[i][j]).mul_add(scale, sums[i][j]);
