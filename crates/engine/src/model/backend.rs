@@ -7,8 +7,8 @@ use headspan_parallel::{Grid, Partition, Work};
 use headspan_qwen3::{Checkpoint, Model, ModelOptions, SharedWeights, weight_bytes};
 use headspan_tensor::Cpu;
 
-use super::{EngineError, EngineOptions, KvCache, Result, Setup, memory};
-use crate::launch::{HostComm, LaunchError, Rank, all_gather_text};
+use super::{EngineError, EngineOptions, KvCache, Result, Setup};
+use crate::launch::{HostComm, LaunchError, Rank, all_gather_text, available_memory};
 
 /// A rank of a model on the CPU, before it has any weights.
 pub(super) struct CpuBackend {
@@ -60,7 +60,8 @@ impl CpuBackend {
             let bytes = weight_bytes(checkpoint, partition, holder, &self.ops)?;
             needed = needed.saturating_add(bytes as u64);
         }
-        match memory::available() {
+        // Linux grants any allocation, and kills the process only when the pages are written.
+        match available_memory() {
             Some(available) if needed > available => Err(EngineError::Memory { needed, available }),
             _ => Ok(()),
         }
