@@ -27,6 +27,8 @@ enum Task {
     Build,
     /// Time Headspan beside PyTorch or llama.cpp
     Compare(compare::Args),
+    /// Measure how Headspan scales, and write CSV rows, plots and a report
+    Bench(Box<bench::Args>),
     /// Run one headspan command under MPI on several emulated hosts
     Hosts(bench::hosts::Args),
 }
@@ -38,6 +40,7 @@ fn main() -> ExitCode {
         Task::Test(args) => test::run(&tools, &args),
         Task::Build => build::release(&tools).map(drop),
         Task::Compare(args) => compare::run(&tools, &args),
+        Task::Bench(args) => bench::run(&tools, &args),
         Task::Hosts(args) => bench::hosts::run(&tools, &args),
     });
     match done {

@@ -38,12 +38,17 @@ pub(super) struct Diagnosis {
 
 #[derive(Deserialize, Clone)]
 pub(super) struct Rank {
+    pub(super) host: String,
+    /// The lowest rank on the same node.
+    pub(super) node: usize,
     pub(super) cores: Cores,
+    pub(super) isa: String,
 }
 
 #[derive(Deserialize, Clone)]
 pub(super) struct Cores {
     pub(super) allowed: Vec<usize>,
+    pub(super) quota: Option<f64>,
 }
 
 impl Diagnosis {

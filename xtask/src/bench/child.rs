@@ -62,7 +62,7 @@ fn wait(child: &mut Child, limit: Duration, give_up: fn() -> bool) -> Result<Opt
         if status.is_some() || give_up() || start.elapsed() >= limit {
             return Ok(status);
         }
-        thread::sleep(POLL);
+        thread::sleep((start.elapsed() / 4).min(POLL));
     }
 }
 
