@@ -94,6 +94,12 @@ pub(crate) const OF_TESTS: &[Need] = &[
         is_met: |tools| tools.nvrtc_folder().is_some() || has_library(tools, "libnvrtc.so"),
     },
     Need {
+        name: "nccl",
+        remedy: "HEADSPAN_NCCL_LIBRARIES, a list of copies of libnccl.so.2, separated by colons",
+        excused: true,
+        is_met: |_| variable("HEADSPAN_NCCL_LIBRARIES").is_some(),
+    },
+    Need {
         name: "netns",
         remedy: "iproute2 (cargo xtask setup) and the right to make network namespaces",
         excused: false,

@@ -1,0 +1,16 @@
+#![doc = include_str!("../README.md")]
+
+mod bootstrap;
+mod comm;
+mod error;
+mod gpu;
+mod group;
+mod library;
+mod session;
+#[cfg(test)]
+mod tests;
+
+pub use bootstrap::open_gpu;
+pub use comm::NcclComm;
+pub use error::StartError;
+pub use library::{Version, version};
