@@ -21,7 +21,7 @@ pub(crate) struct ComputeArgs {
     /// Threads per rank [default: the usable cores, divided among the ranks on the node]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
-    /// How ranks communicate; auto is MPI under a launcher, and otherwise shared memory
+    /// How ranks communicate; auto is NCCL between GPUs, else MPI under a launcher, else shared memory
     #[arg(long, value_enum, default_value = "auto")]
     comm: Comm,
     /// The instruction set; auto is the best that all ranks have

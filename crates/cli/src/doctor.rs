@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use headspan_engine::doctor::{self, Diagnosis, RankReport};
+use headspan_engine::doctor::{self, Diagnosis, Part, RankReport};
 
 use crate::compute::ComputeArgs;
 use crate::output;
@@ -29,7 +29,7 @@ pub(crate) fn run(args: DoctorArgs) -> Result<()> {
 }
 
 fn report(diagnosis: &Diagnosis) -> String {
-    let Diagnosis { comm, launcher, mpi, ranks, elements, wrong, advice, .. } = diagnosis;
+    let Diagnosis { comm, launcher, mpi, nvidia, ranks, elements, wrong, advice, .. } = diagnosis;
     let nodes = ranks.iter().filter(|rank| rank.local_rank == 0).count();
     let no_mpi = "not in this build; `cargo xtask setup` and `cargo xtask build` add it";
     let verdict = if *wrong == 0 { "right on every rank".into() } else { format!("{wrong} WRONG") };
@@ -37,10 +37,19 @@ fn report(diagnosis: &Diagnosis) -> String {
         [] => "Nothing to change.\n".into(),
         _ => advice.iter().map(|advice| format!("hint: {advice}\n")).collect(),
     };
+    let [cuda, nvrtc, cublas, nccl] = [&nvidia.cuda, &nvidia.nvrtc, &nvidia.cublas, &nvidia.nccl]
+        .map(|(Part::Found(text) | Part::Missing(text))| text);
+    // Without a GPU, the libraries would be of no use.
+    let libraries = match nvidia.cuda {
+        Part::Found(_) => format!("NVRTC       {nvrtc}\ncuBLAS      {cublas}\n"),
+        Part::Missing(_) => String::new(),
+    };
     format!(
         "headspan    {}\n\
          launcher    {}\n\
          MPI         {}\n\
+         CUDA        {cuda}\n{libraries}\
+         NCCL        {nccl}\n\
          ranks       {} on {nodes} {}, over {comm}\n\
          all-reduce  {elements} sums, {verdict}\n\n{}\n{advice}",
         env!("CARGO_PKG_VERSION"),
@@ -53,7 +62,9 @@ fn report(diagnosis: &Diagnosis) -> String {
 }
 
 fn table(ranks: &[RankReport]) -> String {
-    let heading = ["rank", "host", "local rank", "cores", "binding", "quota", "threads", "isa"];
+    let gpu = if ranks.iter().any(|rank| rank.gpu.is_some()) { "gpu" } else { "" };
+    let heading =
+        ["rank", "host", "local rank", "cores", "binding", "quota", "threads", "isa", gpu];
     let cells = |(index, rank): (usize, &RankReport)| {
         let cores = &rank.cores;
         [
@@ -65,13 +76,16 @@ fn table(ranks: &[RankReport]) -> String {
             cores.quota.map_or("none".into(), |quota| format!("{quota:.2}")),
             rank.threads.to_string(),
             rank.isa.clone(),
+            rank.gpu.as_ref().map_or(String::new(), |gpu| {
+                format!("{}: {}, {:.1} GB free", gpu.ordinal, gpu.name, gpu.free_bytes as f64 / 1e9)
+            }),
         ]
     };
     let mut rows = vec![heading.map(String::from)];
     rows.extend(ranks.iter().enumerate().map(cells));
-    let widths: [usize; 8] =
+    let widths: [usize; 9] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
-    let line = |row: &[String; 8]| {
+    let line = |row: &[String; 9]| {
         let cells: String =
             row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
         format!("{}\n", cells.trim_end())

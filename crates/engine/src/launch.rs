@@ -18,6 +18,8 @@
 mod agree;
 mod cores;
 mod error;
+mod forward;
+mod gpu;
 mod host_comm;
 mod launcher;
 mod limits;
@@ -29,6 +31,7 @@ pub(crate) use self::agree::all_gather_values;
 pub use self::agree::{agree, all_gather_text};
 pub use self::cores::Cores;
 pub use self::error::LaunchError;
+pub use self::gpu::{Gpu, GpuComm};
 pub use self::host_comm::HostComm;
 pub use self::launcher::Launcher;
 pub use self::limits::available_memory;

@@ -6,7 +6,7 @@ mod table;
 use anyhow::{Result, ensure};
 use headspan_comm::{Comm, Op};
 use headspan_engine::collective_bench::{Measurement, Row, Summary, Sweep};
-use headspan_engine::launch::{self, HostComm, Rank, Ranks};
+use headspan_engine::launch::{self, GpuComm, Rank, Ranks};
 use serde_json::json;
 
 pub(crate) use self::args::CollectiveArgs;
@@ -36,30 +36,41 @@ pub(crate) fn run(args: CollectiveArgs) -> Result<()> {
     Ok(())
 }
 
-fn measure(Rank { comm, cpu, .. }: &Rank, mut sweep: Sweep, json: bool) -> Result<Summary> {
+fn measure(rank: &Rank, mut sweep: Sweep, json: bool) -> Result<Summary> {
+    let Rank { comm, cpu, gpu, .. } = rank;
     launch::agree(comm, &args::facts(&sweep))?;
     if let Some(root) =
         sweep.root.filter(|&root| sweep.collective.has_root() && root >= comm.size())
     {
         return Err(exit::usage(format!("--root {root} is not one of the {} ranks", comm.size())));
     }
-    fit_in_memory(comm, &mut sweep)?;
-    let place = table::rank(comm.rank(), std::process::id(), &launch::host_name());
+    fit_in_memory(rank, &mut sweep)?;
+    let place = table::rank(comm.rank(), std::process::id(), &launch::host_name(), gpu.as_ref());
     let places = launch::all_gather_text(comm, &place)?;
     if comm.rank() == 0 && !json {
-        output::text(table::opening(&sweep, comm.name(), &places))?;
+        output::text(table::opening(&sweep, rank.transport(), &places))?;
     }
-    sweep.run(comm, cpu, |row| match (comm.rank(), json) {
-        (0, true) => output::json(&object(&sweep, comm, row)),
+    let report = |row: &Row| match (comm.rank(), json) {
+        (0, true) => output::json(&object(&sweep, rank, row)),
         (0, false) => output::line(table::row(sweep.collective, row)),
         _ => Ok(()),
-    })
+    };
+    match gpu {
+        Some(gpu) => sweep.run(&gpu.comm, &gpu.device, report),
+        None => sweep.run(comm, cpu, report),
+    }
 }
 
 /// Cuts the largest size to a third of a rank's memory: two buffers, and the transport's own.
-fn fit_in_memory(comm: &HostComm, sweep: &mut Sweep) -> Result<()> {
+fn fit_in_memory(Rank { comm, gpu, .. }: &Rank, sweep: &mut Sweep) -> Result<()> {
     let available = launch::available_memory().unwrap_or(u64::MAX);
-    let mut most = [available / comm.local_size() as u64 / 3];
+    let on_host = available / comm.local_size() as u64;
+    let room = match gpu {
+        Some(gpu) if matches!(gpu.comm, GpuComm::Nccl(_)) => gpu.memory_share()? as u64,
+        Some(gpu) => on_host.min(gpu.memory_share()? as u64),
+        None => on_host,
+    };
+    let mut most = [room / 3];
     comm.all_reduce(None, &mut most[..], Op::Min)?;
     let most = usize::try_from(most[0]).unwrap_or(usize::MAX);
     ensure!(
@@ -77,13 +88,13 @@ fn fit_in_memory(comm: &HostComm, sweep: &mut Sweep) -> Result<()> {
 }
 
 /// The top level has the figures out of place, and the wrong elements of both forms.
-fn object(sweep: &Sweep, comm: &HostComm, row: &Row) -> serde_json::Value {
+fn object(sweep: &Sweep, rank: &Rank, row: &Row) -> serde_json::Value {
     let Row { out_of_place, in_place, .. } = row;
     let microseconds = |measurement: &Measurement| measurement.seconds * 1e6;
     json!({
         "collective": sweep.collective.name(),
-        "comm": comm.name(),
-        "ranks": comm.size(),
+        "comm": rank.transport(),
+        "ranks": rank.comm.size(),
         "size": row.size,
         "count": row.count,
         "type": args::name_of(&args::TYPES, row.dtype),

@@ -63,6 +63,9 @@ pub enum LaunchError {
         /// How long it was waited for.
         timeout: Duration,
     },
+    /// The ranks could not get their GPUs, or could not join them with NCCL.
+    #[error(transparent)]
+    Gpu(#[from] headspan_comm_nccl::StartError),
     /// Communication failed.
     #[error(transparent)]
     Comm(#[from] headspan_comm::Error),

@@ -4,6 +4,8 @@ use headspan_comm_mpi::MpiComm;
 use headspan_comm_shm::ShmComm;
 use headspan_tensor::{Cpu, Element};
 
+use super::forward::forward;
+
 /// Any communicator of host memory, so that the code above it is compiled once.
 #[derive(Debug)]
 #[non_exhaustive]
@@ -45,50 +47,20 @@ impl HostComm {
     }
 }
 
-/// Implements each method by calling it on the communicator inside.
-macro_rules! forward {
-    ($(fn $method:ident$(<$T:ident $(, $R:ident)?>)?($($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
-        fn $method$(<$T: Element $(, $R)?>)?(&self, $($argument: $type),*) -> $result {
-            match self {
-                Self::Solo(comm) => comm.$method($($argument),*),
-                Self::Shm(comm) => comm.$method($($argument),*),
-                #[cfg(feature = "mpi")]
-                Self::Mpi(comm) => comm.$method($($argument),*),
-            }
+/// Evaluates `$call` with `$comm` bound to the communicator inside.
+macro_rules! inside {
+    ($outer:expr, $comm:ident => $call:expr) => {
+        match $outer {
+            Self::Solo($comm) => $call,
+            Self::Shm($comm) => $call,
+            #[cfg(feature = "mpi")]
+            Self::Mpi($comm) => $call,
         }
-    )*};
+    };
 }
 
 impl Comm for HostComm {
-    forward! {
-        fn rank() -> usize;
-        fn size() -> usize;
-        fn local_rank() -> usize;
-        fn local_size() -> usize;
-        fn bytes_sent() -> u64;
-        fn wait() -> Result<()>;
-        fn barrier() -> Result<()>;
-        fn broadcast<T>(data: &mut [T], root: usize) -> Result<()>;
-        fn all_gather<T>(input: Option<&[T]>, output: &mut [T], counts: Counts<'_>) -> Result<()>;
-        fn gather<T>(
-            input: Option<&[T]>, output: &mut [T], counts: Counts<'_>, root: usize
-        ) -> Result<()>;
-        fn scatter<T>(
-            input: Option<&[T]>, output: &mut [T], counts: Counts<'_>, root: usize
-        ) -> Result<()>;
-        fn reduce<T>(input: Option<&[T]>, output: &mut [T], op: Op, root: usize) -> Result<()>;
-        fn all_reduce<T>(input: Option<&[T]>, output: &mut [T], op: Op) -> Result<()>;
-        fn reduce_scatter<T>(
-            input: Option<&[T]>, output: &mut [T], counts: Counts<'_>, op: Op
-        ) -> Result<()>;
-        fn all_to_all<T>(
-            input: &[T], input_counts: Counts<'_>, output: &mut [T], output_counts: Counts<'_>
-        ) -> Result<()>;
-        fn send_receive<T>(send: &[T], to: usize, receive: &mut [T], from: usize) -> Result<()>;
-        fn overlap<T, R>(
-            transfers: &mut [Transfer<'_, Cpu, T>], work: impl FnOnce(&dyn Fn()) -> R
-        ) -> Result<R>;
-    }
+    forward!(Cpu, inside);
 
     fn split(&self, colour: usize, key: usize) -> Result<Self> {
         match self {

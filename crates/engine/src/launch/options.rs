@@ -29,12 +29,13 @@ impl fmt::Display for DeviceKind {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CommKind {
-    /// MPI among the processes of a launcher, and otherwise shared memory.
+    /// NCCL between GPUs that can use it. Otherwise MPI among the processes of a launcher, and
+    /// shared memory among threads.
     #[default]
     Auto,
-    /// Shared memory between threads.
+    /// Shared memory between threads. GPUs' buffers pass through the host.
     Shm,
-    /// MPI between processes.
+    /// MPI between processes. GPUs' buffers pass through the host.
     Mpi,
     /// NCCL between GPUs.
     Nccl,
@@ -136,8 +137,10 @@ impl LaunchOptions {
         #[cfg(not(feature = "mpi"))]
         const NO_MPI: &str = "this build has no MPI; make one with `cargo xtask build`";
         self.isa.map(Target::new).transpose()?;
-        if self.device == DeviceKind::Cuda {
-            return Err(LaunchError::Unavailable("--device cuda: this build has no CUDA".into()));
+        if self.device == DeviceKind::Cuda && !launcher.is_some_and(|launcher| launcher.has_peers())
+        {
+            // Fail before any download. The processes of a job fail together instead, once they meet.
+            headspan_cuda::Cuda::count()?;
         }
         let ranks = self.ranks.unwrap_or(1);
         let alone = |launcher, remedy| LaunchError::LauncherMismatch { launcher, size: 1, remedy };

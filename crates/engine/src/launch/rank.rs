@@ -6,13 +6,15 @@ use headspan_tensor::Cpu;
 use serde::{Deserialize, Serialize};
 
 use super::agree::all_gather_values;
-use super::{Cores, HostComm, LaunchError, LaunchOptions, agree};
+use super::{Cores, DeviceKind, Gpu, HostComm, LaunchError, LaunchOptions, agree};
 
 /// What a job is given on each rank.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Rank {
-    /// The communicator of all ranks.
+    /// This rank's GPU, if the device is CUDA.
+    pub gpu: Option<Gpu>,
+    /// The communicator of all ranks, for host memory.
     pub comm: HostComm,
     /// This rank's threads.
     pub cpu: Cpu,
@@ -27,6 +29,11 @@ struct Machine {
 }
 
 impl Rank {
+    /// The name of what carries the device's buffers between ranks.
+    pub fn transport(&self) -> &'static str {
+        self.gpu.as_ref().map_or(self.comm.name(), |gpu| gpu.comm.name())
+    }
+
     /// Checks that the ranks belong together, and shares out the cores.
     pub(super) fn new(comm: HostComm, options: &LaunchOptions) -> Result<Self, LaunchError> {
         let facts = [
@@ -58,7 +65,8 @@ impl Rank {
         }
         let threads =
             options.threads.unwrap_or_else(|| cores.share(&comm.on_node(comm.rank(), &all)));
-        Ok(Self { comm, cpu: Cpu::new(threads)?, isa })
+        let gpu = (options.device == DeviceKind::Cuda).then(|| Gpu::new(&comm, options));
+        Ok(Self { gpu: gpu.transpose()?, comm, cpu: Cpu::new(threads)?, isa })
     }
 }
 

@@ -28,7 +28,7 @@ impl CpuBackend {
         options: &EngineOptions,
         checkpoint: &Checkpoint,
     ) -> Result<Self> {
-        let Rank { comm, cpu, isa } = rank;
+        let Rank { comm, cpu, isa, .. } = rank;
         let grid = Grid::new(cpu, comm, &options.split, Work::Model)?;
         let choices = all_gather_text(comm, &options.activations.resolve(*isa).to_string())?;
         let setup = Setup {

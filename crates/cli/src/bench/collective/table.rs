@@ -1,6 +1,7 @@
 //! The output of nccl-tests, column for column, since scripts parse it.
 
 use headspan_engine::collective_bench::{Collective, Measurement, Row, Step, Summary, Sweep};
+use headspan_engine::launch::Gpu;
 
 use super::args::{OPS, TYPES, name_of};
 
@@ -11,8 +12,12 @@ const COLUMNS: &str = "\
 ";
 
 /// A rank's line in the list of devices.
-pub(super) fn rank(rank: usize, pid: u32, host: &str) -> String {
-    format!("#  Rank {rank:2} Group  0 Pid {pid:6} on {host:>10} device  0 [0000:00:00] CPU\n")
+pub(super) fn rank(rank: usize, pid: u32, host: &str, gpu: Option<&Gpu>) -> String {
+    let device = gpu.map_or(" 0 [0000:00:00] CPU".into(), |gpu| {
+        let (card, [domain, bus, slot]) = (gpu.device.card(), gpu.pci_address());
+        format!("{:2} [{domain:04x}:{bus:02x}:{slot:02x}] {}", card.ordinal, card.name)
+    });
+    format!("#  Rank {rank:2} Group  0 Pid {pid:6} on {host:>10} device {device}\n")
 }
 
 pub(super) fn opening(sweep: &Sweep, comm: &str, ranks: &[String]) -> String {
