@@ -5,12 +5,10 @@ mod rows;
 use std::collections::HashMap;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use headspan_tensor::{Cpu, DType, Device, SharedSlice};
+use headspan_tensor::{Cpu, DType, Pages, SharedSlice};
 
 use crate::{CacheShape, Error, Heads, Operand, Problem, Result, Storage};
 
-/// Words per cache line. Slabs start on one, so that no vector load straddles two.
-const LINE: usize = 16;
 /// Fewer rows than this are appended faster than another thread could be told about them.
 const PARALLEL_ROWS: usize = 8;
 
@@ -30,7 +28,7 @@ pub struct HostCache {
 #[derive(Debug, Default)]
 struct Held {
     keys: usize,
-    pages: Vec<Vec<u32>>,
+    pages: Vec<Pages>,
 }
 
 /// One slab of a [`HostCache`]: [`HostCache::PAGE`] dense rows, of which the later may be stale.
@@ -44,10 +42,6 @@ pub struct CachePage<'a, T> {
     pub key_scales: &'a [f32],
     /// The values' scales; empty unless the cache is i8.
     pub value_scales: &'a [f32],
-}
-
-fn line_start(page: &[u32]) -> usize {
-    page.as_ptr().addr().wrapping_neg() / size_of::<u32>() % LINE
 }
 
 impl HostCache {
@@ -90,7 +84,8 @@ impl HostCache {
             let past = sequence.keys.count_below(sequence.past());
             Error::check_eq("the number of cached keys", held.keys.min(past), past)?;
             while held.pages.len() * Self::PAGE < sequence.keys.len() {
-                held.pages.push(self.cpu.zeros(words.saturating_add(LINE))?);
+                let fills = (held.pages.len() + 1) * Self::PAGE <= sequence.keys.len();
+                held.pages.push(if fills { Pages::dense(words) } else { Pages::sparse(words) }?);
             }
             held.keys = sequence.keys.len();
         }
@@ -138,8 +133,7 @@ impl HostCache {
     ) -> CachePage<'_, T> {
         let page = &self.sequences[&id].pages[page];
         let [keys, values, key_scales, words] = self.ends;
-        let slab =
-            &page[line_start(page) + (layer * self.shape.heads.kv + head) * words..][..words];
+        let slab = &page[(layer * self.shape.heads.kv + head) * words..][..words];
         CachePage {
             keys: cast_slice(&slab[..keys]),
             values: cast_slice(&slab[keys..values]),
@@ -166,7 +160,7 @@ impl HostCache {
             for (number, page) in held.pages.iter_mut().enumerate().skip(first_new / Self::PAGE) {
                 let new =
                     first_new.max(number * Self::PAGE)..keys.len.min((number + 1) * Self::PAGE);
-                let start = line_start(page) + layer * kv * ends[3];
+                let start = layer * kv * ends[3];
                 let cpu = if new.len() < PARALLEL_ROWS { &alone } else { &self.cpu };
                 cpu.for_each_chunk(&mut page[start..][..kv * ends[3]], ends[3], |head, slab| {
                     let (stored, scales) = slab.split_at_mut(ends[1]);

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
-use headspan_simd::panel::{Format, MAX_TILE, Q8_BLOCK, Q8_INPUT_WORDS};
+use headspan_simd::panel::{Format, MAX_TILE, Panels, Q8_BLOCK, Q8_INPUT_WORDS};
 use headspan_simd::{MAX_LANES, dispatch};
 use headspan_tensor::{Device, SharedSlice, quantise};
 
@@ -17,6 +17,11 @@ const BLOCK_TOKENS: usize = 528;
 
 // A block is whole tiles, whichever tile the kernel takes.
 const _: () = assert!(BLOCK_TOKENS.is_multiple_of(6) && BLOCK_TOKENS.is_multiple_of(8));
+
+/// Up to this many tokens, memory sets the pace.
+const STREAMING_TOKENS: usize = 8;
+/// The most rounds in a task then: long streams, yet tasks that end within 100 µs of each other.
+const STREAMING_ROUNDS: usize = 8;
 
 #[repr(align(64))]
 struct Sums([f32; MAX_TILE]);
@@ -58,30 +63,47 @@ impl CpuOps {
         };
 
         let panels = rows.start / lanes..rows.end.div_ceil(lanes);
-        let task_panels = tile.panels.min(panels.len().div_ceil(self.cpu.threads()));
+        // Few tokens are bound by memory. A task then takes several rounds, in which each panel of
+        // the tile moves on to its neighbour, so that its stream of prefetches never breaks.
+        let per_thread = panels.len().div_ceil(self.cpu.threads());
+        let most_rounds = if tokens <= STREAMING_TOKENS { STREAMING_ROUNDS } else { 1 };
+        let task_panels = per_thread.div_ceil(per_thread.div_ceil(most_rounds * tile.panels));
+        let task_panels = task_panels.next_multiple_of(tile.panels).min(per_thread);
         let (groups, width) = (panels.len().div_ceil(task_panels), tile.panels * lanes);
         let out = SharedSlice::new(out);
         self.cpu.for_each(groups * tokens.div_ceil(BLOCK_TOKENS), |task| {
             let (block, first) =
                 (task / groups * BLOCK_TOKENS, panels.start + task % groups * task_panels);
-            let panels = first..panels.end.min(first + task_panels);
-            let kept = rows.start.max(first * lanes)..rows.end.min(panels.end * lanes);
+            let end = panels.end.min(first + task_panels);
+            let spacing = (end - first).div_ceil(tile.panels);
             let (mut sums, mut gates) = (Sums([0.0; MAX_TILE]), Sums([0.0; MAX_TILE]));
-            for first_token in (block..tokens.min(block + BLOCK_TOKENS)).step_by(tile.tokens) {
-                let these = first_token..tokens.min(first_token + tile.tokens);
-                let inputs = &inputs
-                    [first_token * words..inputs.len().min((first_token + tile.tokens) * words)];
-                kernel.multiply(tile, steps, weight.panels(panels.clone()), inputs, &mut sums.0);
-                if let Some(gate) = gate {
-                    kernel.multiply(tile, steps, gate.panels(panels.clone()), inputs, &mut gates.0);
-                    let gates = &gates.0[..(these.len() * width).next_multiple_of(MAX_LANES)];
-                    dispatch!(target, |simd| rowwise::apply_gate(simd, gates, &mut sums.0));
-                }
-                for (token, sums) in these.zip(sums.0.chunks(width)) {
-                    let at = token * rows.len() + kept.start - rows.start;
-                    // SAFETY: no other task has both this token and these rows.
-                    let out = unsafe { out.part(at..at + kept.len()) };
-                    out.copy_from_slice(&sums[kept.start - first * lanes..][..kept.len()]);
+            for first in first..first + spacing {
+                let panels = Panels { words: weight.panels(first..end), spacing };
+                let gate = gate.map(|gate| Panels { words: gate.panels(first..end), spacing });
+                for first_token in (block..tokens.min(block + BLOCK_TOKENS)).step_by(tile.tokens) {
+                    let these = first_token..tokens.min(first_token + tile.tokens);
+                    let inputs = &inputs[first_token * words
+                        ..inputs.len().min((first_token + tile.tokens) * words)];
+                    kernel.multiply(tile, steps, panels, inputs, &mut sums.0);
+                    if let Some(gate) = gate {
+                        kernel.multiply(tile, steps, gate, inputs, &mut gates.0);
+                        let gates = &gates.0[..(these.len() * width).next_multiple_of(MAX_LANES)];
+                        dispatch!(target, |simd| rowwise::apply_gate(simd, gates, &mut sums.0));
+                    }
+                    // Neighbouring panels are copied as one run.
+                    let run = if spacing == 1 { end - first } else { 1 };
+                    for (slot, panel) in (first..end).step_by(spacing * run).enumerate() {
+                        let kept =
+                            rows.start.max(panel * lanes)..rows.end.min((panel + run) * lanes);
+                        for (token, sums) in these.clone().zip(sums.0.chunks(width)) {
+                            let at = token * rows.len() + kept.start - rows.start;
+                            // SAFETY: no other task has both this token and these rows.
+                            let out = unsafe { out.part(at..at + kept.len()) };
+                            out.copy_from_slice(
+                                &sums[slot * lanes + kept.start - panel * lanes..][..kept.len()],
+                            );
+                        }
+                    }
                 }
             }
         });

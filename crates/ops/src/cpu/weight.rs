@@ -6,13 +6,10 @@ use bytemuck::{cast, cast_slice, cast_slice_mut};
 use half::slice::HalfFloatSliceExt;
 use headspan_simd::panel::{Format, Kernel, Q8_BLOCK};
 use headspan_simd::{Target, dispatch, transpose};
-use headspan_tensor::{Cpu, DType, Error as DeviceError, SharedSlice, bf16, f16, quantise};
-use memmap2::MmapMut;
+use headspan_tensor::{Cpu, DType, Pages, SharedSlice, bf16, f16, quantise};
 
 use crate::{Matrix, Result};
 
-/// A weight this large starts on a huge page: it then loads with a five-hundredth of the faults.
-const HUGE_PAGE: usize = 2 << 20;
 /// About how many bytes a loading task reads at once: few calls, and still inside L2.
 const READ_BYTES: usize = 256 << 10;
 
@@ -49,8 +46,7 @@ impl Packing {
 #[derive(Debug)]
 pub struct CpuWeight {
     pub(super) packing: Packing,
-    memory: MmapMut,
-    start: usize,
+    memory: Pages,
 }
 
 /// What a loading thread works in.
@@ -73,20 +69,12 @@ impl CpuWeight {
         packing: Packing,
         read: &(dyn Fn(usize, &mut [u8]) -> bool + Sync),
     ) -> Result<Self> {
-        let (bytes, lanes) = (packing.bytes(), packing.kernel.lanes());
-        let alignment = if bytes >= HUGE_PAGE { HUGE_PAGE } else { 1 };
-        let mut memory = MmapMut::map_anon(bytes.saturating_add(alignment))
-            .map_err(|_| DeviceError::OutOfMemory { needed: bytes, free: None })?;
-        let start = memory.as_ptr().addr().wrapping_neg() % alignment;
-        // Only whole huge pages, so that none is committed for a remainder. A refusal is harmless.
-        #[cfg(target_os = "linux")]
-        let _ =
-            memory.advise_range(memmap2::Advice::HugePage, start, bytes / HUGE_PAGE * HUGE_PAGE);
-
+        let lanes = packing.kernel.lanes();
+        let mut memory = Pages::dense(packing.bytes() / size_of::<u32>())?;
         let Matrix { rows, columns, dtype } = packing.matrix;
         let row_bytes = columns * dtype.size();
         let task_rows = (READ_BYTES / row_bytes).max(1).next_multiple_of(lanes);
-        let panels = SharedSlice::new(cast_slice_mut::<_, u32>(&mut memory[start..][..bytes]));
+        let panels = SharedSlice::new(&mut memory);
         let failed = AtomicBool::new(false);
         cpu.for_each_with(
             &mut Vec::new(),
@@ -109,13 +97,13 @@ impl CpuWeight {
                 scratch.stored = stored;
             },
         );
-        Ok(Self { packing, memory, start })
+        Ok(Self { packing, memory })
     }
 
-    /// The panels from this one on.
+    /// Some whole panels.
     pub(super) fn panels(&self, panels: std::ops::Range<usize>) -> &[u32] {
-        let bytes = self.packing.panel_words() * size_of::<u32>();
-        cast_slice(&self.memory[self.start..][panels.start * bytes..panels.end * bytes])
+        let words = self.packing.panel_words();
+        &self.memory[panels.start * words..panels.end * words]
     }
 
     /// Unpacks one row, which is how a tied embedding is looked up.

@@ -9,8 +9,6 @@
 
 mod step;
 
-use std::hint::black_box;
-
 use step::Step;
 
 use crate::arch;
@@ -84,6 +82,15 @@ pub struct Tile {
     pub tokens: usize,
     /// Panels.
     pub panels: usize,
+}
+
+/// The panels of one call: the first of `words`, and every `spacing`th after it.
+#[derive(Debug, Clone, Copy)]
+pub struct Panels<'a> {
+    /// Whole panels, back to back.
+    pub words: &'a [u32],
+    /// At least 1.
+    pub spacing: usize,
 }
 
 /// The micro-kernels of one format on one instruction set.
@@ -210,7 +217,7 @@ impl Kernel {
         self,
         tile: Tile,
         steps: usize,
-        panels: &[u32],
+        panels: Panels,
         inputs: &[u32],
         out: &mut [f32; MAX_TILE],
     ) {
@@ -237,7 +244,7 @@ fn multiply<K: Step>(
     step: K,
     tile: Tile,
     steps: usize,
-    panels: &[u32],
+    panels: Panels,
     inputs: &[u32],
     out: &mut [f32; MAX_TILE],
 ) {
@@ -253,14 +260,14 @@ fn multiply<K: Step>(
     }
 }
 
-/// Where each of `N` runs of `len` words starts. Past the last whole run, that one repeats.
+/// Where every `spacing`th of the runs of `len` words starts. Past the last whole run, it repeats.
 #[inline(always)]
-fn starts<const N: usize>(words: &[u32], len: usize) -> [*const u32; N] {
+fn starts<const N: usize>(words: &[u32], len: usize, spacing: usize) -> [*const u32; N] {
     assert!(len > 0 && words.len() >= len);
     let last = words.len() / len - 1;
     let mut starts = [words.as_ptr(); N];
     for i in 0..N {
-        starts[i] = words.as_ptr().wrapping_add(i.min(last) * len);
+        starts[i] = words.as_ptr().wrapping_add(i.saturating_mul(spacing).min(last) * len);
     }
     starts
 }
@@ -269,7 +276,7 @@ fn starts<const N: usize>(words: &[u32], len: usize) -> [*const u32; N] {
 fn multiply_tile<K: Step, const M: usize, const N: usize>(
     step: K,
     steps: usize,
-    panels: &[u32],
+    panels: Panels,
     inputs: &[u32],
     out: &mut [f32; MAX_TILE],
 ) {
@@ -279,16 +286,16 @@ fn multiply_tile<K: Step, const M: usize, const N: usize>(
             let lanes = K::Vector::LANES;
             let panel_words = K::FORMAT.step_vectors() * lanes;
             let mut input_words = K::FORMAT.step_input_words();
-            let panels = starts::<N>(panels, steps.saturating_mul(panel_words));
-            let mut sums = &mut [[K::Vector::splat(step.simd(), 0.0); N]; M];
+            let panels =
+                starts::<N>(panels.words, steps.saturating_mul(panel_words), panels.spacing);
+            let sums = &mut [[K::Vector::splat(step.simd(), 0.0); N]; M];
             let inputs = if K::FORMAT == Format::Q8 {
                 input_words *= M;
                 assert!(inputs.len() >= steps.saturating_mul(input_words));
-                // A block's integer sums take the registers, so these stay in memory.
-                sums = black_box(sums);
+
                 [inputs.as_ptr(); M]
             } else {
-                starts::<M>(inputs, steps.saturating_mul(input_words))
+                starts::<M>(inputs, steps.saturating_mul(input_words), 1)
             };
             for index in 0..steps {
                 let (mut panels, mut inputs) = (panels, inputs);

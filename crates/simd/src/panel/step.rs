@@ -214,6 +214,12 @@ impl<B: ByteDot> Step for Q8<B> {
                     }
                 }
                 for quad in 0..self.quads {
+                    if M > 1 {
+                        prefetch(
+                            input(0)
+                                .wrapping_add(quad * M * Q8_INPUT_WORDS / QUADS + PREFETCH_WORDS),
+                        );
+                    }
                     let weights = read_panels::<_, N>(simd, panels, 1 + block * QUADS + quad);
                     for i in 0..M {
                         let bytes = *input(i).add(2 + quad);
@@ -223,6 +229,8 @@ impl<B: ByteDot> Step for Q8<B> {
                     }
                 }
                 let scales = widen_half::<B::Simd, N>(scale_pairs, block);
+                // Where the integers fill the registers, updating these in memory beats spilling them.
+                let sums = if M > 1 { black_box(&mut *sums) } else { &mut *sums };
                 for i in 0..M {
                     let input_scale = Self::Vector::splat(simd, *input(i).cast());
                     for j in 0..N {
