@@ -59,7 +59,7 @@ impl Graph {
 
     fn members(&self) -> impl Iterator<Item = (&str, &Value)> {
         let members = items(&self.0["workspace_members"]).map(|id| (self.name(id), id));
-        members.filter(|&(name, _)| name != "xtask")
+        members.filter(|&(name, _)| !["xtask", "benches"].contains(&name))
     }
 
     fn dependencies(&self, id: &Value) -> Vec<&Value> {
