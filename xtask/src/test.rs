@@ -128,13 +128,15 @@ impl Suite<'_> {
         const CONFIG: &str = "benches/pyproject.toml";
         let folders = python_folders(root());
         let tool = |name| self.tools.command(self.tools.program("python", name));
-        tool("ruff").args(["format", "--check", "--config", CONFIG]).args(&folders).run()?;
-        tool("ruff").args(["check", "--config", CONFIG]).args(&folders).run()?;
+        let ruff =
+            |task: &[&str]| tool("ruff").args(task).args(["--config", CONFIG]).args(&folders).run();
         // Folder by folder, since scripts in different folders may share a name.
-        folders.iter().try_for_each(|folder| {
+        let mypy = folders.iter().map(|folder| {
             let scripts = entries(folder).filter(|path| is_python(path));
             tool("mypy").args(["--config-file", CONFIG]).args(scripts).run()
-        })
+        });
+        // All run, so that one finding does not hide the next.
+        mypy.fold(ruff(&["format", "--check"]).and(ruff(&["check"])), Result::and)
     }
 
     fn tests(&mut self) -> Result<()> {
