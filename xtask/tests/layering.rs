@@ -57,9 +57,11 @@ impl Graph {
         name.strip_prefix("headspan-").unwrap_or(name)
     }
 
+    /// The workspace's published crates. Its own tools and benchmarks may use any of them.
     fn members(&self) -> impl Iterator<Item = (&str, &Value)> {
-        let members = items(&self.0["workspace_members"]).map(|id| (self.name(id), id));
-        members.filter(|&(name, _)| !["xtask", "benches"].contains(&name))
+        items(&self.0["workspace_members"])
+            .filter(|id| with_id(&self.0["packages"], id)["publish"].is_null())
+            .map(|id| (self.name(id), id))
     }
 
     fn dependencies(&self, id: &Value) -> Vec<&Value> {
