@@ -1,4 +1,4 @@
-// What the two prefill kernels share. Each takes one sequence a launch, and scale must be positive.
+// What the two prefill kernels share. Each takes one sequence a launch, and a positive scale times log2(e).
 //
 // A warp holds accumulators of 16 rows, and element i of a lane lies at
 //   row = lane / 4 + 8 * (i / 2 % 2),  column = 8 * (i / 4) + 2 * (lane % 4) + i % 2.
@@ -6,7 +6,6 @@
 
 #include "common.cuh"
 
-constexpr float LOG2_E = 1.44269504089f;
 constexpr float RESCALE_SLACK = 8.0f;  // in powers of two: weights reach at most 256, which f16 holds too
 
 // The keys [start, end) that each query sees. Both bounds rise with the query. Keys count from the first that

@@ -62,14 +62,14 @@ struct Rows { const ELEMENT* start; i64 head; int token, tokens; };
 // Dynamic shared memory: (QUERY_TILE + 2 KEY_TILE) ROW_BYTES.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
 prefill_sm80(const Rows q_rows, const Rows k_rows, const ELEMENT* v, const Results out, const Sight sight,
-             const Heads heads, float scale) {
+             const Heads heads, float scale_log2) {
   const u32 q_tile = shared_start();
   const u32 k_tile = q_tile + QUERY_TILE * ROW_BYTES, v_tile = k_tile + KEY_TILE * ROW_BYTES;
-  const int lane = threadIdx.x % 32, warp_row = threadIdx.x / 32 * BANDS * 16;
+  // The shuffle tells the compiler that the warp's number is uniform.
+  const int lane = threadIdx.x % 32, warp_row = __shfl_sync(~0u, threadIdx.x / 32, 0) * BANDS * 16;
   // The last queries see the most keys, so they start first.
   const int head = blockIdx.x, first_query = (gridDim.y - 1 - blockIdx.y) * QUERY_TILE, split = blockIdx.z;
   const int keys = k_rows.tokens;
-  const float scale_log2 = scale * LOG2_E;
   const ELEMENT* k = k_rows.start + head / (heads.query / heads.kv) * k_rows.head;
   v += head / (heads.query / heads.kv) * k_rows.head;
   auto start_kv_copy = [&](u32 tile, const ELEMENT* from, int first_key, int valid_rows) {
@@ -85,9 +85,11 @@ prefill_sm80(const Rows q_rows, const Rows k_rows, const ELEMENT* v, const Resul
     start_copy<QUERY_TILE>(q_tile, q, q_rows.token, q_rows.tokens - first_query);
     start_kv_copy(k_tile, k, first_key, keys - first_key);
   }
-  // The keys that all of this warp's rows see.
-  const int common_start = sight.start(first_query + warp_row + BANDS * 16 - 1);
-  const int common_end = sight.end(first_query + warp_row);
+  // All of this warp's rows see the keys from there up to end_key. One bound, as a second would spill.
+  auto clear_from = [&](int end_key) {
+    return end_key <= sight.end(first_query + warp_row) ? sight.start(first_query + warp_row + BANDS * 16 - 1) : end_key;
+  };
+  int mask_below = clear_from(first_key + KEY_TILE);
 
   // Each lane's row in the first 16 x 16 block of a tile. Within 128 bytes, XOR moves it right and keeps the swizzle.
   const u32 q_lane = swizzled(warp_row + lane % 16, lane / 16);
@@ -117,7 +119,8 @@ prefill_sm80(const Rows q_rows, const Rows k_rows, const ELEMENT* v, const Resul
     finish_copies();
     if (first_key > lowest_key) start_kv_copy(k_tile, k, first_key - KEY_TILE, KEY_TILE);
 
-    if (first_key + KEY_TILE > common_end || first_key < common_start) {
+    if (first_key < mask_below) {
+      mask_below = clear_from(first_key);
       UNROLL for (int m = 0; m < BANDS; ++m) sight.mask(s[m], first_query + warp_row + 16 * m + lane / 4, first_key);
     }
     UNROLL for (int m = 0; m < BANDS; ++m) band[m].follow_maximum(s[m], scale_log2);

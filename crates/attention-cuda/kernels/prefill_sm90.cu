@@ -73,7 +73,7 @@ INLINE Item item_of(int round, const Sight& sight, u32 heads, u32 splits) {
 extern "C" __global__ void __launch_bounds__(384, 1)
 prefill_sm90(const __grid_constant__ TensorMap q_map, const __grid_constant__ TensorMap k_map,
              const __grid_constant__ TensorMap v_map, const Results out, const Sight sight, const Heads heads,
-             int splits, float scale) {
+             int splits, float scale_log2) {
   const u32 shared = shared_start(), barriers = shared + (1 + 2 * STAGES) * TILE_BYTES;
   const Ring<1> q_ring{shared, barriers};  // Q moves on to registers, so one stage is enough
   const Ring<STAGES> k_ring{q_ring.tiles + TILE_BYTES, barriers + 16};
@@ -104,7 +104,6 @@ prefill_sm90(const __grid_constant__ TensorMap q_map, const __grid_constant__ Te
   } else {
     grow_registers<240>();
     const int warp_row = (warp - 4) * 16, group = warp / 4 - 1;
-    const float scale_log2 = scale * LOG2_E;
     u32 q[HEAD_DIM / 4], p[TILE / 4];
     float s[TILE / 2], o[HEAD_DIM / 2], factor[2];
     Softmax softmax;

@@ -36,6 +36,16 @@ impl Rung {
     /// Every rung.
     pub const ALL: [Self; 4] = [Self::Plain, Self::Flash, Self::Hopper, Self::Decode];
 
+    /// What users call it.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Plain => "plain",
+            Self::Flash => "flash",
+            Self::Hopper => "hopper",
+            Self::Decode => "decode",
+        }
+    }
+
     /// Whether cards of this generation have it.
     pub fn runs_on(self, capability: Capability) -> bool {
         match self {
@@ -48,12 +58,7 @@ impl Rung {
 
 impl fmt::Display for Rung {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Plain => "plain",
-            Self::Flash => "flash",
-            Self::Hopper => "hopper",
-            Self::Decode => "decode",
-        })
+        f.pad(self.name())
     }
 }
 

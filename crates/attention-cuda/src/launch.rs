@@ -1,5 +1,6 @@
 //! The launches of the ladder's rungs.
 
+use std::f64::consts::LOG2_E;
 use std::mem::MaybeUninit;
 use std::ptr;
 
@@ -178,7 +179,7 @@ impl Launcher {
     fn prefill(&mut self, call: &Call, run: &Run, sight: Sight, out: Results) -> Result<()> {
         let (q, [k, v]) = (self.query_rows(call, run)?, call.seen_rows(run.sequences.start, sight));
         let (tile, heads) = (call.tile(), call.plan.argument().heads);
-        let (splits, scale) = (run.splits as i32, call.plan.problem.scale as f32);
+        let (splits, scale) = (run.splits as i32, (call.plan.problem.scale * LOG2_E) as f32);
         let grid = [heads.query as usize, run.queries.len().div_ceil(QUERY_TILE), run.splits];
         if run.rung == Rung::Flash {
             let arguments: &[&dyn DeviceRepr] = &[&q, &k, &v.start, &out, &sight, &heads, &scale];
