@@ -100,6 +100,12 @@ pub(crate) const OF_TESTS: &[Need] = &[
         is_met: |_| variable("HEADSPAN_NCCL_LIBRARIES").is_some(),
     },
     Need {
+        name: "cxx",
+        remedy: "GCC 12 or later as c++, on Linux",
+        excused: false,
+        is_met: |tools| cfg!(target_os = "linux") && tools.finds(&["c++"]),
+    },
+    Need {
         name: "netns",
         remedy: "iproute2 (cargo xtask setup) and the right to make network namespaces",
         excused: false,

@@ -1,0 +1,22 @@
+//! The CUDA kernels against the serial reference: on a GPU, and without one on an emulator.
+
+mod emulated;
+mod support;
+
+/// The emulator runs these too.
+mod needs_gpu {
+    mod cache;
+    mod cases;
+    mod device;
+    mod laws;
+}
+mod large;
+
+use headspan_cuda::Cuda;
+
+#[test]
+fn a_gpu_that_is_not_there_is_a_clear_error() {
+    let error = Cuda::new(1000).unwrap_err().to_string();
+    let causes = ["libcuda.so.1 was not found", "could not find a GPU", "there is no GPU 1000"];
+    assert!(causes.iter().any(|cause| error.contains(cause)), "{error}");
+}
