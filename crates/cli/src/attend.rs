@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use headspan_engine::attend::{AttendOptions, Mask, Outcome, attend, holds_root};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use headspan_engine::attend::{AttendOptions, Mask, Outcome, Rung, attend, holds_root};
 use headspan_parallel::Work;
 use headspan_tensor::Element;
 use serde_json::{Value, json};
@@ -60,6 +61,9 @@ pub(crate) struct AttentionArgs {
     /// The largest absolute error that passes
     #[arg(long, value_name = "X", default_value = "0.02", value_parser = not_negative)]
     pub(crate) tolerance: f64,
+    /// Use only this CUDA kernel, and plain for what it cannot take [default: the fastest]
+    #[arg(long, value_name = "KERNEL", value_parser = rung_parser())]
+    cuda_kernel: Option<Rung>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -75,6 +79,8 @@ impl AttentionArgs {
         options.launch = self.compute.options()?;
         let work = Work::Attention { kv_heads: 1, queries: 1 };
         (options.split, options.algorithm) = self.strategy.resolve(work, &options.launch)?;
+        options.rung = self.cuda_kernel;
+        options.check().map_err(exit::usage)?;
         Ok(options)
     }
 
@@ -94,11 +100,12 @@ impl AttentionArgs {
         mut fields: Value,
         summary: &str,
     ) -> Result<()> {
-        let Outcome { seconds, ranks, threads, isa, partition, .. } = outcome;
+        let Outcome { seconds, ranks, threads, isa, partition, gpu, .. } = outcome;
         let (strategy, algorithm) = (partition.strategy(), options.algorithm);
         if !self.json {
+            let unit = gpu.clone().unwrap_or_else(|| isa.to_string());
             return output::line(format_args!(
-                "{:.3} ms, {summary}\n{algorithm} on {isa}; strategy: {strategy}; ranks: {ranks}; \
+                "{:.3} ms, {summary}\n{algorithm} on {unit}; strategy: {strategy}; ranks: {ranks}; \
                  threads per rank: {threads}",
                 1e3 * seconds
             ));
@@ -106,11 +113,20 @@ impl AttentionArgs {
         fields["seconds"] = json!(seconds);
         fields["algorithm"] = json!(algorithm.to_string());
         fields["isa"] = json!(isa.to_string());
+        if let Some(gpu) = gpu {
+            fields["gpu"] = json!(gpu);
+        }
         fields["strategy"] = json!(strategy.to_string());
         fields["ranks"] = json!(ranks);
         fields["threads"] = json!(threads);
         output::json(&fields)
     }
+}
+
+fn rung_parser() -> impl TypedValueParser<Value = Rung> {
+    PossibleValuesParser::new(Rung::ALL.map(Rung::name)).try_map(|name| {
+        Rung::ALL.into_iter().find(|rung| rung.name() == name).ok_or("there is no such kernel")
+    })
 }
 
 fn finite(text: &str) -> Result<f64, &'static str> {

@@ -94,6 +94,42 @@ fn every_format_and_mask_gives_numpys_result_with_every_algorithm_and_strategy()
 }
 
 #[test]
+#[ignore = "needs a GPU"]
+fn cuda_gives_numpys_result_with_every_strategy_needs_gpu() {
+    let folder = Folder::new();
+    let splits = SPLITS.map(|name| format!("--ranks 3 --comm shm --parallel-strategy {name}"));
+    for (input, tolerance) in SOLVED {
+        for options in splits.iter().chain([&String::new()]) {
+            let report = folder.json(&format!("attend {input} --device cuda {options}"));
+            assert!(number(&report, "max_error") <= tolerance, "{input} {options}: {report}");
+            assert!(number(&report, "seconds") > 0.0 && report["gpu"].is_string());
+        }
+    }
+    let bench = "bench attention --device cuda --heads 2 --queries 150 --head-dim 64 --iters 1";
+    for options in splits.iter().chain([&String::new()]) {
+        let report = folder.json(&format!("{bench} --dtype f16 --causal {options}"));
+        assert!(number(&report, "max_error") <= 1e-3, "{options}: {report}");
+    }
+    let plain = folder.json(&format!("{bench} --dtype f16 --cuda-kernel plain"));
+    assert!(number(&plain, "max_error") <= 1e-5, "{plain}");
+    folder.fails(&format!("{bench} --dtype int8"), 1, "on CUDA cannot be i8");
+}
+
+#[test]
+fn cuda_without_a_gpu_and_a_kernel_of_the_other_device_are_refused() {
+    let folder = Folder::new();
+    let mut command = Command::new(HEADSPAN);
+    command.env("CUDA_VISIBLE_DEVICES", "");
+    let output = folder.run(command, "attend plain.npz --device cuda");
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(1) && message.contains("GPU"), "{message}");
+
+    folder.fails("attend plain.npz --cuda-kernel flash", 2, "the flash kernel does not run on");
+    let serial = "attend plain.npz --device cuda --attention-algo serial";
+    folder.fails(serial, 2, "the serial kernel does not run on");
+}
+
+#[test]
 fn the_output_is_shaped_like_q_and_is_f64_only_for_f64_input() {
     let folder = Folder::new();
     folder.json("attend numpy.bin --output one.npy");
