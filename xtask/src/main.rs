@@ -3,6 +3,7 @@
 mod bench;
 mod build;
 mod compare;
+mod dist;
 mod needs;
 mod process;
 mod setup;
@@ -25,6 +26,8 @@ enum Task {
     Test(test::Args),
     /// Build the release binary, with MPI where there is one
     Build,
+    /// Gather the command and the GPU tests into a folder for a host with no Rust
+    Dist(dist::Args),
     /// Time Headspan beside PyTorch or llama.cpp
     Compare(compare::Args),
     /// Measure how Headspan scales, and write CSV rows, plots and a report
@@ -39,6 +42,7 @@ fn main() -> ExitCode {
         Task::Setup(args) => setup::run(&tools, &args),
         Task::Test(args) => test::run(&tools, &args),
         Task::Build => build::release(&tools).map(drop),
+        Task::Dist(args) => dist::run(&tools, &args),
         Task::Compare(args) => compare::run(&tools, &args),
         Task::Bench(args) => bench::run(&tools, &args),
         Task::Hosts(args) => bench::hosts::run(&tools, &args),

@@ -115,10 +115,10 @@ impl Suite<'_> {
     }
 
     fn shell(&mut self) -> Result<()> {
-        if !self.can_run(&SHELLCHECK, "the lint of .ci/run") {
+        if !self.can_run(&SHELLCHECK, "the lint of the shell scripts") {
             return Ok(());
         }
-        self.tools.command("shellcheck").arg(".ci/run").run()
+        self.tools.command("shellcheck").args([".ci/run", "xtask/src/test-gpu.sh"]).run()
     }
 
     fn python(&mut self) -> Result<()> {
