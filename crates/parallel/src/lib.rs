@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod attend;
+pub mod cost;
 mod error;
 mod grid;
 mod partition;

@@ -2,6 +2,7 @@ use std::ops::Range;
 
 use headspan_attention::Positions;
 
+use crate::cost::{Machine, Placement, Workload};
 use crate::{Error, GridShape, Result, Shares, Split, Strategy, Work};
 
 /// The tokens that a span takes at a turn, with equal shares. Short turns keep causal work even;
@@ -33,7 +34,9 @@ impl Partition {
         let strategy = match (split.strategy, split.grid) {
             (Strategy::Auto | Strategy::Hybrid, Some(_)) => Strategy::Hybrid,
             (strategy, Some(_)) => return Err(Error::GridUnused(strategy)),
-            (Strategy::Auto, None) => rule_of_thumb(ranks, node_ranks, work),
+            (Strategy::Auto, None) if ranks > 0 => {
+                return Self::new(&choose(split, ranks, node_ranks, work), ranks, node_ranks, work);
+            }
             (strategy, None) => strategy,
         };
         let shape = match strategy {
@@ -139,14 +142,9 @@ fn default_grid(ranks: usize, node_ranks: usize) -> GridShape {
     GridShape { heads: ranks / spans, spans }
 }
 
-/// Inside a node, what keeps the bits of one rank; across nodes, what sends the fewest bytes.
-fn rule_of_thumb(ranks: usize, node_ranks: usize, work: Work) -> Strategy {
-    match work {
-        Work::Attention { kv_heads, .. } if kv_heads.is_multiple_of(ranks) => Strategy::Headwise,
-        Work::Attention { queries, .. } if queries >= ranks => Strategy::Rows,
-        Work::Attention { .. } => Strategy::Sequence,
-        Work::Model if node_ranks >= ranks => Strategy::Headwise,
-        Work::Model if node_ranks > 1 && ranks.is_multiple_of(node_ranks) => Strategy::Hybrid,
-        Work::Model => Strategy::Sequence,
-    }
+/// What the cost model chooses for typical work of this kind on a typical machine. A caller that
+/// knows more of either calls [`Workload::resolve`] itself.
+fn choose(split: &Split, ranks: usize, node_ranks: usize, work: Work) -> Split {
+    let placement = Placement { ranks, node_ranks, threads: 1, processes: ranks > node_ranks };
+    Workload::typical(work).resolve(split, &Machine::default(), placement)
 }

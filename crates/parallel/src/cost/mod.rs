@@ -1,0 +1,268 @@
+//! Predicts the time and memory of each way to split some work, and chooses among them.
+//!
+//! A kernel takes as long as its arithmetic or its reads need, whichever is longer, at the share of
+//! the [`Machine`]'s ceilings that it is known to reach. A message takes a latency, and its bytes
+//! over a bandwidth. The model adds these up along the path that each strategy really takes. It is
+//! plain arithmetic, so the same question always has the same answer.
+//!
+//! ```
+//! use headspan_parallel::cost::{Link, Machine, ModelWork, Placement, Request, Workload};
+//! use headspan_parallel::{Split, Strategy};
+//!
+//! let mut machine = Machine::default();
+//! machine.between_nodes = Link { latency_us: 100.0, gb_per_s: 0.12 };
+//! let request = Request { batch: 1, prompt: 4096, decode: 16 };
+//! let workload = Workload::model(ModelWork { request, ..ModelWork::default() });
+//! let two_nodes = Placement { ranks: 2, node_ranks: 1, threads: 1, processes: true };
+//!
+//! let split = workload.resolve(&Split::default(), &machine, two_nodes);
+//! assert_eq!(split.strategy, Strategy::Sequence);
+//! ```
+
+mod attention;
+mod hardware;
+mod machine;
+mod model;
+
+use headspan_attention::{Heads, Mask};
+use headspan_tensor::DType;
+
+pub use self::attention::AttentionWork;
+use self::attention::Shards;
+pub use self::hardware::Cost;
+use self::hardware::Hardware;
+pub use self::machine::{Ceiling, Efficiency, Link, Machine, MachineError};
+use self::model::Steps;
+pub use self::model::{ModelWork, Request, Weights};
+use crate::{GridShape, Partition, Result, Split, Strategy, Work};
+
+/// A gain smaller than this is below what the model can tell, and not worth more ranks or the loss
+/// of one rank's bits.
+pub const MARGIN: f64 = 0.03;
+
+/// What a process holds before it has any data: its code, stacks and scratch.
+const PROCESS_BYTES: f64 = 16e6;
+
+/// The kernel, by the name of its [`Efficiency`].
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// The flash kernel.
+    #[default]
+    OnlineSoftmax,
+    /// Three passes over the scores.
+    Standard,
+    /// The reference, on one thread.
+    Serial,
+}
+
+/// Where ranks run. Neighbouring ranks share a node.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Placement {
+    /// The ranks on all nodes.
+    pub ranks: usize,
+    /// The ranks on each.
+    pub node_ranks: usize,
+    /// The threads of each rank.
+    pub threads: usize,
+    /// Whether each rank is a process, with its own copy of any weights that others hold too.
+    pub processes: bool,
+}
+
+impl Placement {
+    /// Spreads `ranks` over the machine's nodes. Without `threads` they divide each node's cores.
+    pub fn spread(machine: &Machine, ranks: usize, threads: Option<usize>) -> Self {
+        let node_ranks = ranks.div_ceil(machine.nodes.max(1)).max(1);
+        let threads = threads.unwrap_or(machine.cores / node_ranks).max(1);
+        Self { ranks, node_ranks, threads, processes: machine.rank_processes || machine.nodes > 1 }
+    }
+}
+
+/// Something to compute.
+#[derive(Debug, Clone)]
+pub struct Workload {
+    kind: Kind,
+    algorithm: Algorithm,
+}
+
+#[derive(Debug, Clone)]
+enum Kind {
+    Attention(AttentionWork),
+    Model(ModelWork),
+}
+
+/// What one way to split a [`Workload`] would take.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Prediction {
+    /// The strategy, which is never [`Strategy::Auto`].
+    pub strategy: Strategy,
+    /// Its grid.
+    pub grid: GridShape,
+    /// Whether decoding is faster with [`Split::slow_link`].
+    pub slow_link: bool,
+    /// Where the ranks run.
+    pub placement: Placement,
+    /// A model's prefill, or all of attention alone.
+    pub prefill: Cost,
+    /// All of a model's decoding steps.
+    pub decode: Cost,
+    /// The bytes of the largest process.
+    pub process_bytes: f64,
+    /// The bytes of all the processes on its node.
+    pub node_bytes: f64,
+    /// Whether a node has that much memory.
+    pub fits: bool,
+}
+
+/// The bytes that ranks hold.
+struct Footprint {
+    /// By each rank, unless a thread of its process has the same head group.
+    shared: f64,
+    /// By each rank.
+    own: f64,
+    /// By rank 0 besides.
+    root: f64,
+}
+
+impl Prediction {
+    /// The whole time.
+    pub fn seconds(&self) -> f64 {
+        self.prefill.seconds() + self.decode.seconds()
+    }
+
+    /// The index of the one to take, of `predictions` in order of preference: the first that fits
+    /// and is within the [`MARGIN`] of the fastest that does. If none fits, the smallest.
+    pub fn best<'a>(predictions: impl Iterator<Item = &'a Self> + Clone) -> Option<usize> {
+        let fitting = predictions.clone().enumerate().filter(|(_, each)| each.fits);
+        let fastest = fitting.clone().map(|(_, each)| each.seconds()).fold(f64::INFINITY, f64::min);
+        let near = fitting.clone().find(|(_, each)| each.seconds() <= fastest * (1.0 + MARGIN));
+        let smallest =
+            || predictions.enumerate().min_by(|a, b| a.1.node_bytes.total_cmp(&b.1.node_bytes));
+        near.or_else(smallest).map(|(index, _)| index)
+    }
+}
+
+impl Workload {
+    /// Attention alone, with the flash kernel.
+    pub fn attention(work: AttentionWork) -> Self {
+        Self { kind: Kind::Attention(work), algorithm: Algorithm::default() }
+    }
+
+    /// A model's prefill and decode, with the flash kernel.
+    pub fn model(work: ModelWork) -> Self {
+        Self { kind: Kind::Model(work), algorithm: Algorithm::default() }
+    }
+
+    /// Replaces the kernel.
+    pub fn with_algorithm(self, algorithm: Algorithm) -> Self {
+        Self { algorithm, ..self }
+    }
+
+    /// A stand-in for `work`, whose sizes are not all known.
+    pub(crate) fn typical(work: Work) -> Self {
+        /// Few queries usually follow a long context.
+        const FEWEST_KEYS: usize = 4096;
+        match work {
+            Work::Model => Self::model(ModelWork::default()),
+            Work::Attention { kv_heads, queries } => Self::attention(AttentionWork {
+                heads: Heads::new(kv_heads, kv_heads, 128),
+                batch: 1,
+                queries,
+                keys: queries.max(FEWEST_KEYS),
+                dtype: DType::F32,
+                mask: Mask::none(),
+            }),
+        }
+    }
+
+    /// One prediction for each strategy that applies. Those that keep one rank's bits come first.
+    pub fn compare(&self, machine: &Machine, placement: Placement) -> Result<Vec<Prediction>> {
+        use Strategy::*;
+        let strategies = match self.kind {
+            Kind::Attention(_) => [Headwise, Rows, Sequence, Hybrid],
+            Kind::Model(_) => [Headwise, Data, Sequence, Hybrid],
+        };
+        let predict = |strategy| self.predict(&Split::new(strategy), machine, placement);
+        strategies.into_iter().map(predict).collect()
+    }
+
+    /// `split` with its strategy chosen if that was [`Strategy::Auto`], and with
+    /// [`slow_link`](Split::slow_link) set if that is faster. A split that does not suit the work or
+    /// the ranks comes back as it is, for [`Partition::new`] to refuse.
+    pub fn resolve(&self, split: &Split, machine: &Machine, placement: Placement) -> Split {
+        let chosen = if split.strategy == Strategy::Auto && split.grid.is_none() {
+            let all = self.compare(machine, placement).unwrap_or_default();
+            Prediction::best(all.iter()).map(|best| all[best].clone())
+        } else {
+            self.predict(split, machine, placement).ok()
+        };
+        chosen.map_or(split.clone(), |Prediction { strategy, slow_link, .. }| Split {
+            strategy,
+            slow_link: slow_link || split.slow_link,
+            ..split.clone()
+        })
+    }
+
+    /// What the strategy and grid of `split` would take. Shares are for unequal nodes, which they
+    /// are taken to even out.
+    pub fn predict(
+        &self,
+        split: &Split,
+        machine: &Machine,
+        placement: Placement,
+    ) -> Result<Prediction> {
+        let Placement { ranks, processes, .. } = placement;
+        let node_ranks = placement.node_ranks.min(ranks).max(1);
+        let placement = Placement { node_ranks, threads: placement.threads.max(1), ..placement };
+        let partition = |work, slow_link| {
+            let split = Split { shares: None, slow_link, ..split.clone() };
+            Partition::new(&split, ranks, node_ranks, work)
+        };
+        let (partition, prefill, decode, footprint) = match &self.kind {
+            Kind::Attention(work) => {
+                let queries = work.batch.saturating_mul(work.queries);
+                let partition =
+                    partition(Work::Attention { kv_heads: work.heads.kv, queries }, false)?;
+                let hardware = Hardware::new(machine, placement, node_ranks);
+                let shards = Shards::new(work, self.algorithm, &partition, &hardware);
+                let (cost, footprint) = (shards.cost(), shards.footprint());
+                (partition, cost, Cost::default(), footprint)
+            }
+            Kind::Model(work) => {
+                let (fast, slow) = (partition(Work::Model, false)?, partition(Work::Model, true)?);
+                let busy =
+                    if fast.strategy() == Strategy::Data { work.request.batch } else { ranks };
+                let hardware = Hardware::new(machine, placement, busy);
+                let steps = |partition| Steps::new(work, self.algorithm, partition, &hardware);
+                let step_seconds = |partition| steps(partition).decode_step().seconds();
+                let partition =
+                    if step_seconds(&slow) < step_seconds(&fast) { &slow } else { &fast };
+                let steps = steps(partition);
+                let decode = steps.decode_step() * work.request.decode as f64;
+                (partition.clone(), steps.prefill(), decode, steps.footprint())
+            }
+        };
+
+        let Footprint { shared, own, root } = footprint;
+        let (process_bytes, node_bytes) = if processes {
+            let each = PROCESS_BYTES + shared + own;
+            (root + each, root + each * node_ranks as f64)
+        } else {
+            let copies = partition.shape().heads.min(node_ranks) as f64;
+            let all = PROCESS_BYTES + root + shared * copies + own * node_ranks as f64;
+            (all, all)
+        };
+        Ok(Prediction {
+            strategy: partition.strategy(),
+            grid: partition.shape(),
+            slow_link: partition.slow_link(),
+            fits: machine.memory_gb.is_none_or(|gb| node_bytes <= gb * 1e9),
+            placement,
+            prefill,
+            decode,
+            process_bytes,
+            node_bytes,
+        })
+    }
+}

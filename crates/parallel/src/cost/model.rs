@@ -1,0 +1,295 @@
+//! The cost of a model's prefill and decode: the steps that [`Step`](crate::Step) would take, as
+//! rank 0 sees them. No rank has a larger share.
+
+use std::ops::Range;
+
+use headspan_attention::{CacheShape, Heads};
+use headspan_tensor::DType;
+
+use super::hardware::{Attend, Cost, Group, Hardware};
+use super::{Algorithm, Footprint};
+use crate::{Chunk, GridShape, Partition, StepLayout, Strategy};
+
+/// The most tokens in a step with one span, and for each span of a ring, as models default to.
+const STEP_TOKENS: usize = 512;
+const RING_STEP_TOKENS: usize = 2048;
+/// Longer prompts and replies, which no model takes, are costed as this long.
+const MOST_TOKENS: usize = 1 << 32;
+/// Activations are f32.
+const ACTIVATION_BYTES: f64 = 4.0;
+/// The passes over the residual stream that a layer's two norms make.
+const NORM_PASSES: f64 = 8.0;
+/// The passes over queries, keys and values that their norms, their rotation and the cache make.
+const ROTATION_PASSES: f64 = 4.0;
+/// The short collectives of a step outside its layers: its command, and the best tokens.
+const STEP_MESSAGES: f64 = 3.0;
+
+/// How the weights are held and multiplied.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Weights {
+    /// bf16, with whichever activations are faster.
+    Bf16,
+    /// Floats of this type, with f32 activations.
+    Float(DType),
+    /// 8-bit blocks of 32, each with a 16-bit scale.
+    Q8,
+}
+
+impl Weights {
+    /// The bytes of one weight.
+    pub fn bytes(self) -> f64 {
+        match self {
+            Self::Bf16 => 2.0,
+            Self::Float(dtype) => dtype.size() as f64,
+            Self::Q8 => 34.0 / 32.0,
+        }
+    }
+}
+
+/// What a model is asked to do.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Request {
+    /// Prompts that run together.
+    pub batch: usize,
+    /// The tokens of each.
+    pub prompt: usize,
+    /// The tokens to decode after each.
+    pub decode: usize,
+}
+
+impl Default for Request {
+    /// A turn of a conversation.
+    fn default() -> Self {
+        Self { batch: 1, prompt: 512, decode: 256 }
+    }
+}
+
+/// A decoder with a gated feed-forward block, and a request for it.
+#[derive(Debug, Clone, Copy)]
+pub struct ModelWork {
+    /// Its layers, its heads and the type of its cache.
+    pub cache: CacheShape,
+    /// The width of the residual stream.
+    pub hidden: usize,
+    /// The width inside the feed-forward block.
+    pub intermediate: usize,
+    /// The number of token ids.
+    pub vocabulary: usize,
+    /// Whether the output layer is the embedding matrix.
+    pub tied_embeddings: bool,
+    /// How its weights are held.
+    pub weights: Weights,
+    /// What it is asked to do.
+    pub request: Request,
+}
+
+impl Default for ModelWork {
+    /// A small model in a conversation.
+    fn default() -> Self {
+        Self {
+            cache: CacheShape { layers: 28, heads: Heads::new(16, 8, 128), dtype: DType::F16 },
+            hidden: 1024,
+            intermediate: 3072,
+            vocabulary: 151_936,
+            tied_embeddings: true,
+            weights: Weights::Bf16,
+            request: Request::default(),
+        }
+    }
+}
+
+/// Rank 0 of a model.
+pub(super) struct Steps<'a> {
+    work: &'a ModelWork,
+    algorithm: Algorithm,
+    partition: &'a Partition,
+    hardware: &'a Hardware<'a>,
+    /// The sequences of its team.
+    batch: usize,
+    /// The widths of the queries, keys and values together, and of attention's result.
+    qkv: f64,
+    attended: f64,
+    /// Its part of the KV heads.
+    head_share: f64,
+}
+
+impl<'a> Steps<'a> {
+    pub(super) fn new(
+        work: &'a ModelWork,
+        algorithm: Algorithm,
+        partition: &'a Partition,
+        hardware: &'a Hardware<'a>,
+    ) -> Self {
+        let teams =
+            if partition.strategy() == Strategy::Data { hardware.placement.ranks } else { 1 };
+        let Heads { query, kv, key_dim, value_dim } = work.cache.heads;
+        Self {
+            work,
+            algorithm,
+            partition,
+            hardware,
+            batch: work.request.batch.div_ceil(teams),
+            qkv: (query as f64 + kv as f64) * key_dim as f64 + kv as f64 * value_dim as f64,
+            attended: query as f64 * value_dim as f64,
+            head_share: partition.kv_heads(0, kv).len() as f64 / kv.max(1) as f64,
+        }
+    }
+
+    pub(super) fn prefill(&self) -> Cost {
+        /// A longer prompt is costed from this many of its chunks, evenly spaced.
+        const SAMPLES: usize = 64;
+        let (prompt, limit) = (self.work.request.prompt.min(MOST_TOKENS), self.step_tokens());
+        let before_last = prompt.div_ceil(limit).saturating_sub(1);
+        let samples = before_last.min(SAMPLES);
+        let sample = |index: usize| {
+            let chunk = (index as f64 + 0.5) * before_last as f64 / samples as f64;
+            let start = chunk as usize * limit;
+            self.feed(start..start + limit, false)
+        };
+        (0..samples).map(sample).sum::<Cost>() * (before_last as f64 / samples.max(1) as f64)
+            + self.feed(before_last * limit..prompt, true)
+    }
+
+    /// One step of decoding, halfway through the reply.
+    pub(super) fn decode_step(&self) -> Cost {
+        let Request { prompt, decode, .. } = self.work.request;
+        let end = prompt.min(MOST_TOKENS) + decode.min(MOST_TOKENS) / 2 + 1;
+        self.feed(end - 1..end, true)
+    }
+
+    pub(super) fn footprint(&self) -> Footprint {
+        let ModelWork { cache, hidden, intermediate, vocabulary, request, .. } = *self.work;
+        let spans = self.partition.shape().spans as f64;
+        let matrices = if self.work.tied_embeddings { 1.0 } else { 2.0 };
+        let embeddings = matrices * self.held_rows(vocabulary) * hidden as f64;
+        let weights = cache.layers as f64 * self.layer_weights() + embeddings;
+
+        let cached = self.batch as f64 * (request.prompt as f64 + request.decode as f64) / spans;
+        let step = (self.batch as f64 * request.prompt as f64).min(self.step_tokens() as f64);
+        // The widest input is held twice, once rounded, and a gathered product once more.
+        let widths = 3.0 * hidden as f64
+            + self.qkv * self.head_share
+            + self.attended
+            + 2.5 * intermediate as f64;
+        Footprint {
+            shared: weights * self.work.weights.bytes(),
+            own: cached * self.head_share * cache.bytes_per_token() as f64
+                + step / spans * widths * ACTIVATION_BYTES,
+            root: 0.0,
+        }
+    }
+
+    fn step_tokens(&self) -> usize {
+        match self.partition.shape().spans {
+            1 => STEP_TOKENS,
+            spans => spans * RING_STEP_TOKENS,
+        }
+    }
+
+    fn held_rows(&self, rows: usize) -> f64 {
+        self.partition.held_rows(0, rows).len() as f64
+    }
+
+    /// The weights that it holds of one layer.
+    fn layer_weights(&self) -> f64 {
+        let ModelWork { hidden, intermediate, .. } = *self.work;
+        hidden as f64 * (self.qkv * self.head_share + 2.0 * self.held_rows(intermediate))
+            + self.held_rows(hidden) * (self.attended + intermediate as f64)
+    }
+
+    /// The same `tokens` of every sequence, in as few steps as hold them.
+    fn feed(&self, tokens: Range<usize>, predicts: bool) -> Cost {
+        let together = (self.step_tokens() / tokens.len().max(1)).max(1);
+        let steps = [(together, self.batch / together), (self.batch % together, 1)];
+        let steps = steps.into_iter().filter(|&(sequences, count)| sequences > 0 && count > 0);
+        steps.map(|(sequences, count)| self.step(sequences, &tokens, predicts) * count as f64).sum()
+    }
+
+    fn step(&self, sequences: usize, tokens: &Range<usize>, predicts: bool) -> Cost {
+        let ModelWork { cache, hidden, intermediate, vocabulary, .. } = *self.work;
+        let (hardware, grid) = (self.hardware, self.partition.shape());
+        let (heads, spans) = (hardware.heads(grid), hardware.spans(grid));
+        let layer_rows = self.qkv as usize + 2 * hidden + intermediate;
+        // Both sides of the choice grow alike with the number of equal chunks.
+        let chunk = Chunk { id: 0, tokens: tokens.clone() };
+        let layout = StepLayout::choose(self.partition, cache, layer_rows, &[chunk]);
+
+        let own = match layout {
+            StepLayout::Tokens => self.partition.positions(0, tokens.clone()).len(),
+            _ => tokens.len(),
+        };
+        let own_tokens = sequences as f64 * own as f64;
+        let gather = |group: Group, width: f64| {
+            let bytes = own_tokens * width * ACTIVATION_BYTES;
+            let interleaved = if group.ranks > 1.0 && own_tokens > 1.0 { bytes } else { 0.0 };
+            group.all_gather(bytes) + hardware.copy(interleaved)
+        };
+        let products = |group| {
+            [hidden, intermediate, hidden].map(|rows| gather(group, rows as f64)).into_iter().sum()
+        };
+        let own_qkv = self.qkv * self.head_share;
+        let (weights, gathers): (f64, Cost) = match layout {
+            StepLayout::Rows => (
+                self.layer_weights() / spans.ranks,
+                gather(spans, own_qkv) + products(hardware.world()),
+            ),
+            _ => (self.layer_weights(), products(heads)),
+        };
+        let row_wise = NORM_PASSES * hidden as f64 + ROTATION_PASSES * own_qkv;
+        let layer = self.linear(weights, own_tokens)
+            + hardware.kernel(0.0, own_tokens * row_wise * ACTIVATION_BYTES)
+            + self.attention(layout, sequences as f64, own as f64, tokens)
+            + gather(heads, self.attended)
+            + gathers;
+
+        let embedding = heads.all_gather(own_tokens * hidden as f64 * ACTIVATION_BYTES) * 2.0;
+        let output = self.held_rows(vocabulary) * hidden as f64 / spans.ranks;
+        layer * cache.layers as f64
+            + embedding
+            + self.linear(output, sequences as f64) * f64::from(predicts)
+            + hardware.world().all_gather(0.0) * STEP_MESSAGES
+    }
+
+    fn linear(&self, weights: f64, tokens: f64) -> Cost {
+        let efficiency = &self.hardware.machine.efficiency;
+        let (multiplying, reading) = match self.work.weights {
+            Weights::Bf16 => (efficiency.linear_bf16, efficiency.read_weights),
+            Weights::Float(_) => (efficiency.linear_f32, efficiency.read_weights),
+            Weights::Q8 => (efficiency.linear_q8, efficiency.read_q8_weights),
+        };
+        let bytes = weights * self.work.weights.bytes();
+        self.hardware.kernel(2.0 * weights * tokens / multiplying, bytes / reading)
+    }
+
+    /// One layer's attention for `queries` of each sequence's new `tokens`.
+    fn attention(
+        &self,
+        layout: StepLayout,
+        sequences: f64,
+        queries: f64,
+        tokens: &Range<usize>,
+    ) -> Cost {
+        let (hardware, CacheShape { heads, dtype, .. }) = (self.hardware, self.work.cache);
+        let grid @ GridShape { spans, .. } = self.partition.shape();
+        let call = Attend {
+            algorithm: self.algorithm,
+            heads,
+            groups: sequences * heads.kv as f64 * self.head_share,
+            queries,
+            seen: f64::midpoint(tokens.start as f64 + 1.0, tokens.end as f64) / spans as f64,
+            read: tokens.end as f64 / spans as f64,
+            key_bytes: dtype.size() as f64,
+            sum_bytes: ACTIVATION_BYTES,
+        };
+        let (own_keys, ring) = (hardware.attend(call), hardware.spans(grid));
+        let partial = sequences * queries * self.attended * self.head_share * ACTIVATION_BYTES;
+        let merges = hardware.copy(partial) * (ring.ranks - 1.0);
+        if layout != StepLayout::Tokens {
+            return own_keys + ring.all_gather(partial * ring.ranks) + merges;
+        }
+        // An 8-bit cache travels in 16 bits.
+        let row_bytes = (heads.key_dim + heads.value_dim) as f64 * call.key_bytes.max(2.0);
+        ring.ring(hardware, own_keys, call.groups * call.read * row_bytes) + merges
+    }
+}
