@@ -19,6 +19,7 @@ use self::verify::Worst;
 use crate::compute::ComputeArgs;
 use crate::files::{self, npy, safetensors};
 use crate::output_file::OutputFile;
+use crate::profile::ProfileArgs;
 use crate::strategy::StrategyArgs;
 use crate::{exit, output};
 
@@ -49,15 +50,8 @@ pub(crate) struct Args {
 /// The options of every command that computes attention alone.
 #[derive(clap::Args)]
 pub(crate) struct AttentionArgs {
-    /// Hide the keys after each query's own position; the last query sees every key
-    #[arg(long)]
-    causal: bool,
-    /// Show each query only its own position and the N − 1 before it
-    #[arg(long, value_name = "N")]
-    window: Option<NonZeroUsize>,
-    /// Keep the first N keys visible from outside the window
-    #[arg(long, value_name = "N", requires = "window")]
-    sinks: Option<usize>,
+    #[command(flatten)]
+    mask: MaskArgs,
     /// The largest absolute error that passes
     #[arg(long, value_name = "X", default_value = "0.02", value_parser = not_negative)]
     pub(crate) tolerance: f64,
@@ -71,6 +65,31 @@ pub(crate) struct AttentionArgs {
     compute: ComputeArgs,
     #[command(flatten)]
     strategy: StrategyArgs,
+    #[command(flatten)]
+    profile: ProfileArgs,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct MaskArgs {
+    /// Hide the keys after each query's own position; the last query sees every key
+    #[arg(long)]
+    causal: bool,
+    /// Show each query only its own position and the N − 1 before it
+    #[arg(long, value_name = "N")]
+    window: Option<NonZeroUsize>,
+    /// Keep the first N keys visible from outside the window
+    #[arg(long, value_name = "N", requires = "window")]
+    sinks: Option<usize>,
+}
+
+impl MaskArgs {
+    pub(crate) fn mask(&self) -> Mask {
+        match self.window {
+            Some(window) => Mask::window(window.get()).with_sinks(self.sinks.unwrap_or(0)),
+            None if self.causal => Mask::causal(),
+            None => Mask::none(),
+        }
+    }
 }
 
 impl AttentionArgs {
@@ -78,18 +97,15 @@ impl AttentionArgs {
         let mut options = AttendOptions::default();
         options.launch = self.compute.options()?;
         let work = Work::Attention { kv_heads: 1, queries: 1 };
-        (options.split, options.algorithm) = self.strategy.resolve(work, &options.launch)?;
+        (options.split, options.algorithm) = self.strategy.resolve(work, &mut options.launch)?;
+        options.launch.profiler = self.profile.profiler()?;
         options.rung = self.cuda_kernel;
         options.check().map_err(exit::usage)?;
         Ok(options)
     }
 
     pub(crate) fn mask(&self) -> Mask {
-        match self.window {
-            Some(window) => Mask::window(window.get()).with_sinks(self.sinks.unwrap_or(0)),
-            None if self.causal => Mask::causal(),
-            None => Mask::none(),
-        }
+        self.mask.mask()
     }
 
     /// Prints `fields` or else `summary`, with the time and what ran.
@@ -102,6 +118,9 @@ impl AttentionArgs {
     ) -> Result<()> {
         let Outcome { seconds, ranks, threads, isa, partition, gpu, .. } = outcome;
         let (strategy, algorithm) = (partition.strategy(), options.algorithm);
+        if let Some(profile) = self.profile.report(options.runs)? {
+            fields["profile"] = profile;
+        }
         if !self.json {
             let unit = gpu.clone().unwrap_or_else(|| isa.to_string());
             return output::line(format_args!(

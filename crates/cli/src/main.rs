@@ -13,6 +13,8 @@ mod make_case;
 mod model;
 mod output;
 mod output_file;
+mod plan;
+mod profile;
 mod strategy;
 
 use std::process::ExitCode;
@@ -55,6 +57,8 @@ enum Command {
     /// Measure attention, a model or a collective
     #[command(subcommand)]
     Bench(Bench),
+    /// Predict time and memory for each strategy and rank count, and recommend one
+    Plan(plan::Args),
     /// Check a launch: ranks, hosts, cores, instruction set, MPI and one verified all-reduce
     Doctor(doctor::DoctorArgs),
     /// Set up, write, check and verify GPUDirect jobs on GKE
@@ -95,6 +99,7 @@ fn run(command: Command) -> Result<()> {
         Command::MakeCase(args) => make_case::run(args),
         Command::Bench(Bench::Attention(args)) => bench::attention::run(args),
         Command::Bench(Bench::Collective(args)) => bench::collective::run(args),
+        Command::Plan(args) => plan::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Gke(command) => gke::run(command),
         Command::Completions { shell } => completions(shell),

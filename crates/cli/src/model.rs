@@ -16,9 +16,11 @@ use headspan_engine::{
     Activations, Engine, EngineOptions, Job, KvCache, ModelSource, RopeScaling, WeightFormat,
 };
 use headspan_parallel::Work;
+use headspan_parallel::cost::Request;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::compute::ComputeArgs;
+use crate::profile::ProfileArgs;
 use crate::strategy::{StrategyArgs, one_of};
 use crate::{exit, output};
 
@@ -31,6 +33,27 @@ struct ModelArgs {
     /// The repository's branch, tag or commit [default: main]
     #[arg(long)]
     revision: Option<String>,
+    #[command(flatten)]
+    precision: PrecisionArgs,
+    /// The most tokens in a sequence [default: the model's]
+    #[arg(long, value_name = "N")]
+    context: Option<NonZeroUsize>,
+    /// Lengthen the model's context; add :N for the length that it was trained on
+    #[arg(long, value_name = "yarn:FACTOR")]
+    rope_scaling: Option<RopeScaling>,
+    #[command(flatten)]
+    strategy: StrategyArgs,
+    #[command(flatten)]
+    compute: ComputeArgs,
+    #[command(flatten)]
+    profile: ProfileArgs,
+    /// What `auto` is chosen for.
+    #[arg(skip)]
+    request: Request,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct PrecisionArgs {
     /// The checkpoint's own type, or 8-bit blocks made while loading
     #[arg(long, value_name = "TYPE", default_value = "native",
         value_parser = one_of::<WeightFormat>(&["native", "q8"]))]
@@ -43,16 +66,14 @@ struct ModelArgs {
     #[arg(long, value_name = "TYPE", default_value = "auto",
         value_parser = one_of::<Activations>(&["auto", "f32", "bf16"]))]
     activations: Activations,
-    /// The most tokens in a sequence [default: the model's]
-    #[arg(long, value_name = "N")]
-    context: Option<NonZeroUsize>,
-    /// Lengthen the model's context; add :N for the length that it was trained on
-    #[arg(long, value_name = "yarn:FACTOR")]
-    rope_scaling: Option<RopeScaling>,
-    #[command(flatten)]
-    strategy: StrategyArgs,
-    #[command(flatten)]
-    compute: ComputeArgs,
+}
+
+impl PrecisionArgs {
+    pub(crate) fn apply(&self, options: &mut EngineOptions) {
+        options.weights = self.weights;
+        options.kv_cache = self.kv_cache;
+        options.activations = self.activations;
+    }
 }
 
 impl ModelArgs {
@@ -64,11 +85,23 @@ impl ModelArgs {
     /// `prepare`, so that a wrong path fails before a long download, and not after it.
     fn run<T>(
         &self,
-        mut source: ModelSource,
+        source: ModelSource,
         sequences: Option<NonZeroUsize>,
         prepare: impl FnOnce() -> Result<T>,
         work: impl FnOnce(&mut Engine, T) -> Result<()>,
     ) -> Result<()> {
+        self.run_to_end(source, sequences, prepare, work)?;
+        self.profile.report(1).map(drop)
+    }
+
+    /// Like [`run`](Self::run), but returns what `work` gave and leaves the profile to the caller.
+    fn run_to_end<T, R>(
+        &self,
+        mut source: ModelSource,
+        sequences: Option<NonZeroUsize>,
+        prepare: impl FnOnce() -> Result<T>,
+        work: impl FnOnce(&mut Engine, T) -> Result<R>,
+    ) -> Result<Option<R>> {
         match (&mut source, &self.revision) {
             (ModelSource::Hub { revision, .. }, Some(asked)) => revision.clone_from(asked),
             (_, Some(_)) => return Err(exit::usage("--revision is only for a model on the hub")),
@@ -85,18 +118,20 @@ impl ModelArgs {
             }
         });
         drop(download);
-        let Some((mut engine, prepared)) = engine?.zip(prepared) else { return Ok(()) };
-        work(&mut engine, prepared)?;
-        Ok(engine.close()?)
+        let Some((mut engine, prepared)) = engine?.zip(prepared) else { return Ok(None) };
+        let result = work(&mut engine, prepared)?;
+        engine.close()?;
+        Ok(Some(result))
     }
 
     fn options(&self) -> Result<EngineOptions> {
         let mut options = EngineOptions::default();
         options.launch = self.compute.options()?;
-        (options.split, options.algorithm) = self.strategy.resolve(Work::Model, &options.launch)?;
-        options.weights = self.weights;
-        options.kv_cache = self.kv_cache;
-        options.activations = self.activations;
+        (options.split, options.algorithm) =
+            self.strategy.resolve(Work::Model, &mut options.launch)?;
+        options.launch.profiler = self.profile.profiler()?;
+        options.request = self.request;
+        self.precision.apply(&mut options);
         options.context = self.context;
         options.rope_scaling = self.rope_scaling;
         Ok(options)

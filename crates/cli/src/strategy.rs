@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -10,6 +11,7 @@ use headspan_attention_cpu::Algorithm;
 use headspan_engine::launch::{LaunchOptions, Launcher};
 use headspan_parallel::{GridShape, Partition, Shares, Split, Strategy, Work};
 
+use crate::plan::machine::MachineArgs;
 use crate::{exit, output};
 
 #[derive(Args, Debug, Clone)]
@@ -32,6 +34,8 @@ pub(crate) struct StrategyArgs {
     /// Deprecated: headwise, with online_softmax (streaming) or standard
     #[arg(long, value_enum, conflicts_with_all = ["parallel_strategy", "attention_algo"])]
     attention: Option<Deprecated>,
+    #[command(flatten)]
+    machine: MachineArgs,
 }
 
 #[derive(ValueEnum, Debug, Clone, Copy)]
@@ -42,8 +46,13 @@ enum Deprecated {
 
 impl StrategyArgs {
     /// The split and the algorithm, or an error of usage if they do not suit this kind of `work`
-    /// or the number of ranks. The sizes in `work` do not matter.
-    pub(crate) fn resolve(&self, work: Work, launch: &LaunchOptions) -> Result<(Split, Algorithm)> {
+    /// or the number of ranks. The sizes in `work` do not matter. Rank 0's `launch` gets the
+    /// machine's description.
+    pub(crate) fn resolve(
+        &self,
+        work: Work,
+        launch: &mut LaunchOptions,
+    ) -> Result<(Split, Algorithm)> {
         let (strategy, algorithm) = match self.attention {
             None => (self.parallel_strategy, self.attention_algo),
             Some(Deprecated::Streaming) => (Strategy::Headwise, Algorithm::OnlineSoftmax),
@@ -67,6 +76,9 @@ impl StrategyArgs {
             None => work.check(strategy),
         }
         .map_err(exit::usage)?;
+        if launcher.is_none_or(|launcher| launcher.rank == 0) {
+            launch.machine = self.machine.read(launch)?.map(Arc::new);
+        }
         Ok((split, algorithm))
     }
 }

@@ -23,6 +23,7 @@ impl Folder {
     }
 
     fn run(&self, mut command: Command, arguments: &str) -> Output {
+        command.env("HEADSPAN_MACHINE", "builtin");
         command.current_dir(&self.0).args(arguments.split_whitespace()).output().unwrap()
     }
 

@@ -26,6 +26,7 @@ fn headspan(model: &Path, words: &str) -> Command {
 
 fn with_arguments(mut command: Command, model: &Path, words: &str) -> Command {
     command.args(words.split_whitespace()).args(["--threads", "1", "--model"]).arg(model);
+    command.env("HEADSPAN_MACHINE", "builtin");
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }

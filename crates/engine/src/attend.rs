@@ -34,6 +34,7 @@ use headspan_tensor::{Device, Element};
 pub use self::case::{Case, Data, Precision, Shape};
 use self::case::{Typed, with_types};
 use crate::launch::{DeviceKind, Gpu, LaunchError, LaunchOptions, Launcher, Rank, Ranks, agree};
+use crate::{plan, profile};
 
 /// Why attention could not be computed.
 #[derive(Debug, thiserror::Error)]
@@ -152,6 +153,10 @@ fn run_rank(rank: Rank, options: &AttendOptions, case: Option<&Case>) -> Result<
     let outline = share::outline(comm, case)?;
     let case = case.unwrap_or(&outline);
 
+    let workload = case.workload().with_algorithm(plan::kernel_of(options.algorithm));
+    let split = plan::resolve(&rank, &options.launch, &options.split, &workload)?;
+    let options = &AttendOptions { split, ..options.clone() };
+
     let problem = case.problem();
     let (values, seconds, partition) = if let Some(Gpu { device, comm, .. }) = gpu {
         let mut kernel = CudaAttention::new(device.clone())?;
@@ -215,6 +220,7 @@ fn run_on<D: Device, Q: Storage, K: Storage<Accumulator = Q::Accumulator>>(
     // A GPU's first run compiles its kernels.
     let warm_up = options.warm_up.max(usize::from(options.launch.device == DeviceKind::Cuda));
     (0..warm_up).try_for_each(|_| run().map(drop))?;
+    profile::restart();
     let mut seconds = (0..options.runs.max(1)).map(|_| run()).collect::<Result<Vec<_>>>()?;
     seconds.sort_by(f64::total_cmp);
     let median = f64::midpoint(seconds[(seconds.len() - 1) / 2], seconds[seconds.len() / 2]);

@@ -5,6 +5,8 @@ pub mod collective_bench;
 pub mod doctor;
 pub mod launch;
 mod model;
+pub mod plan;
+pub mod profile;
 
 pub use headspan_attention_cpu::Algorithm;
 pub use headspan_generate as text;

@@ -25,6 +25,20 @@ const ITERS_PER_WARM_UP: usize = 10;
 #[derive(clap::Args)]
 #[command(after_help = HELP)]
 pub(crate) struct Args {
+    #[command(flatten)]
+    shape: ShapeArgs,
+    /// Timed runs, of which the median counts
+    #[arg(long, value_name = "N", default_value = "10")]
+    iters: NonZeroUsize,
+    /// Seeds the random inputs
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    #[command(flatten)]
+    attention: AttentionArgs,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct ShapeArgs {
     /// Sequences
     #[arg(long, value_name = "N", default_value_t = 1)]
     batch: usize,
@@ -49,14 +63,6 @@ pub(crate) struct Args {
     /// The type of the inputs; int8 is for keys and values, with f32 queries
     #[arg(long, value_enum, default_value = "f32")]
     dtype: Type,
-    /// Timed runs, of which the median counts
-    #[arg(long, value_name = "N", default_value = "10")]
-    iters: NonZeroUsize,
-    /// Seeds the random inputs
-    #[arg(long, default_value_t = 0)]
-    seed: u64,
-    #[command(flatten)]
-    attention: AttentionArgs,
 }
 
 #[derive(ValueEnum, Clone, Copy)]
@@ -69,8 +75,8 @@ enum Type {
     Int8,
 }
 
-impl Args {
-    fn shape(&self) -> Shape {
+impl ShapeArgs {
+    pub(crate) fn shape(&self) -> Shape {
         Shape {
             batch: self.batch,
             heads: self.heads,
@@ -82,7 +88,7 @@ impl Args {
         }
     }
 
-    fn precision(&self) -> Precision {
+    pub(crate) fn precision(&self) -> Precision {
         match self.dtype {
             Type::F64 => Precision::F64,
             Type::F32 => Precision::F32,
@@ -94,7 +100,7 @@ impl Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let shape = args.shape();
+    let shape = args.shape.shape();
     shape.check().map_err(exit::usage)?;
     let mut options = args.attention.options()?;
     options.runs = args.iters.get();
@@ -103,7 +109,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         return Ok(attend(&options, None).map(drop)?);
     }
     let case = Arc::new(
-        Case::random(shape, args.precision(), args.seed)?.with_mask(args.attention.mask()),
+        Case::random(shape, args.shape.precision(), args.seed)?.with_mask(args.attention.mask()),
     );
     let outcome =
         attend(&options, Some(Arc::clone(&case)))?.context("rank 0 is in another process")?;

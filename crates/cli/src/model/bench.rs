@@ -4,7 +4,8 @@ use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use anyhow::Result;
-use headspan_engine::{Config, Engine, ModelSource};
+use headspan_engine::{Config, Engine, ModelSource, Setup, Timing};
+use headspan_parallel::cost::Request;
 use indicatif::HumanBytes;
 use serde_json::json;
 
@@ -44,25 +45,32 @@ pub(crate) struct Args {
     model: ModelArgs,
 }
 
-pub(crate) fn run(args: Args) -> Result<()> {
+pub(crate) fn run(mut args: Args) -> Result<()> {
+    let (batch, prompt, decode) = (args.batch.get(), args.seq_len.get(), args.decode);
+    args.model.request = Request { batch, prompt, decode };
     let shape = Config::named(&args.model.model).map(ModelSource::Random);
     let source = shape.unwrap_or_else(|| args.model.source());
-    args.model.run(source, Some(args.batch), || Ok(()), |engine, ()| measure(engine, &args))
+    let measure = |engine: &mut Engine, ()| {
+        engine.time(1, prompt.min(WARM_UP_PROMPT), decode.min(WARM_UP_DECODE))?;
+        engine.restart_profile()?;
+        let runs = (0..args.iters.get()).map(|_| engine.time(batch, prompt, decode));
+        let runs = runs.collect::<Result<Vec<_>, _>>()?;
+        Ok((runs, engine.peak_memory()?, engine.setup().clone()))
+    };
+    let measured = args.model.run_to_end(source, Some(args.batch), || Ok(()), measure)?;
+    measured.map_or(Ok(()), |(runs, memory, setup)| report(&args, &runs, memory, &setup))
 }
 
-fn measure(engine: &mut Engine, args: &Args) -> Result<()> {
+fn report(args: &Args, runs: &[Timing], memory: u64, setup: &Setup) -> Result<()> {
     let (batch, seq_len, decode) = (args.batch.get(), args.seq_len.get(), args.decode);
-    engine.time(1, seq_len.min(WARM_UP_PROMPT), decode.min(WARM_UP_DECODE))?;
-    let runs = (0..args.iters.get()).map(|_| engine.time(batch, seq_len, decode));
-    let runs = runs.collect::<Result<Vec<_>, _>>()?;
     let prefill_seconds = median(runs.iter().map(|run| run.prefill));
     let decode_seconds = median(runs.iter().map(|run| run.decode));
     let prefill_rate = (batch * seq_len) as f64 / prefill_seconds;
     let decode_rate = (decode > 0).then(|| (batch * decode) as f64 / decode_seconds);
-    let (memory, setup) = (engine.peak_memory()?, engine.setup());
+    let profile = args.model.profile.report(runs.len())?;
 
     if args.json {
-        return output::json(&json!({
+        let mut fields = json!({
             "prefill_tokens_per_s": prefill_rate,
             "decode_tokens_per_s": decode_rate,
             "peak_memory_bytes": memory,
@@ -78,7 +86,11 @@ fn measure(engine: &mut Engine, args: &Args) -> Result<()> {
             "weights": setup.weights.to_string(),
             "kv_cache": setup.kv_cache.to_string(),
             "activations": setup.activations.to_string(),
-        }));
+        });
+        if let Some(profile) = profile {
+            fields["profile"] = profile;
+        }
+        return output::json(&fields);
     }
     output::line(format_args!("{}: {setup}", args.model.model))?;
     output::line(format_args!("prefill of {batch} x {seq_len}: {prefill_rate:.1} tokens/s"))?;

@@ -1,6 +1,7 @@
 //! An attention problem with its numbers, in host memory.
 
 use headspan_attention::{Heads, Layout, Mask, Operand, Problem, Scales, Storage};
+use headspan_parallel::cost::{AttentionWork, Workload};
 use headspan_tensor::{Cpu, DType, Device, Element, Error as DeviceError, bf16, f16, quantise};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -54,6 +55,19 @@ impl Shape {
             }
         }
         Ok(Problem::new(self.of_heads(), []).validate()?)
+    }
+
+    /// Attention of this shape, for the cost model.
+    pub fn workload(self, precision: Precision, mask: Mask) -> Workload {
+        let dtype = match precision {
+            Precision::F64 => DType::F64,
+            Precision::F32 => DType::F32,
+            Precision::F16 => DType::F16,
+            Precision::Bf16 => DType::Bf16,
+            Precision::Int8 => DType::I8,
+        };
+        let (heads, Self { batch, queries, keys, .. }) = (self.of_heads(), self);
+        Workload::attention(AttentionWork { heads, batch, queries, keys, dtype, mask })
     }
 
     fn of_heads(self) -> Heads {
@@ -231,6 +245,10 @@ impl Case {
         let scores: usize =
             (0..queries).map(|query| self.mask.interval(sequence, query).len()).sum();
         2.0 * (batch * heads * (key_dim + value_dim)) as f64 * scores as f64
+    }
+
+    pub(super) fn workload(&self) -> Workload {
+        self.shape.workload(self.data.precision(), self.mask.clone())
     }
 
     pub(super) fn problem(&self) -> Problem {

@@ -1,9 +1,12 @@
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
+use headspan_parallel::cost::Machine;
 use headspan_simd::{Isa, Target};
 
 use super::{LaunchError, Launcher};
+use crate::profile::Profiler;
 
 /// What the ranks compute on.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -73,6 +76,10 @@ pub struct LaunchOptions {
     /// Is told why, just before a missed deadline ends an MPI job: MPI cannot abandon a call and
     /// return an error. The default logs through `tracing`.
     pub on_abort: fn(&headspan_comm::Error),
+    /// What rank 0 chooses an automatic strategy by; built-in figures by default.
+    pub machine: Option<Arc<Machine>>,
+    /// Records where the ranks' time goes.
+    pub profiler: Option<Profiler>,
 }
 
 impl Default for LaunchOptions {
@@ -85,6 +92,8 @@ impl Default for LaunchOptions {
             isa: None,
             timeout: Self::DEFAULT_TIMEOUT,
             on_abort: |error| tracing::error!("{error}"),
+            machine: None,
+            profiler: None,
         }
     }
 }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::agree::all_gather_values;
 use super::{Cores, DeviceKind, Gpu, HostComm, LaunchError, LaunchOptions, agree};
+use crate::profile::Profiler;
 
 /// What a job is given on each rank.
 #[derive(Debug)]
@@ -41,6 +42,7 @@ impl Rank {
             ("--device", options.device.to_string()),
             ("--isa", options.isa.map_or("auto".into(), |isa| isa.to_string())),
             ("--timeout", options.timeout.as_secs_f64().to_string()),
+            ("--profile and --trace", Profiler::mode(options.profiler.as_ref()).into()),
         ];
         agree(&comm, &facts)?;
 

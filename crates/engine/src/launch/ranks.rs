@@ -72,7 +72,10 @@ impl<T: Send + 'static, E: From<LaunchError> + Send + 'static> Ranks<T, E> {
         let (outcomes, timeout) = (Vec::new(), options.timeout);
         let mut ranks = Self { events, outcomes, first: 0, size: 1, timeout, monitor: None };
         let shared = options.clone();
-        let job = Arc::new(move |comm| job(Rank::new(comm, &shared)?));
+        let job = Arc::new(move |comm| match (Rank::new(comm, &shared)?, &shared.profiler) {
+            (rank, Some(profiler)) => profiler.record(rank, &job),
+            (rank, None) => job(rank),
+        });
         match transport {
             Transport::Solo => {
                 ranks.spawn(&sender, move || job(HostComm::Solo(Solo::default())))?

@@ -9,6 +9,7 @@ use headspan_tensor::Cpu;
 
 use super::{EngineError, EngineOptions, KvCache, Result, Setup};
 use crate::launch::{HostComm, LaunchError, Rank, all_gather_text, available_memory};
+use crate::plan;
 
 /// A rank of a model on the CPU, before it has any weights.
 pub(super) struct CpuBackend {
@@ -29,7 +30,8 @@ impl CpuBackend {
         checkpoint: &Checkpoint,
     ) -> Result<Self> {
         let Rank { comm, cpu, isa, .. } = rank;
-        let grid = Grid::new(cpu, comm, &options.split, Work::Model)?;
+        let split = plan::resolve_model(rank, options, checkpoint)?;
+        let grid = Grid::new(cpu, comm, &split, Work::Model)?;
         let choices = all_gather_text(comm, &options.activations.resolve(*isa).to_string())?;
         let setup = Setup {
             ranks: comm.size(),

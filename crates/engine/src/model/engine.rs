@@ -151,6 +151,12 @@ impl Engine {
         }
     }
 
+    /// Leaves all that came before, such as a warm-up, out of the [profile](crate::profile). This
+    /// empties the cache of a conversation.
+    pub fn restart_profile(&mut self) -> Result<()> {
+        self.generator.clear()?.ask(Command::RestartProfile).map(drop)
+    }
+
     /// Ends the ranks as dropping does, and also reports one that does not end well.
     pub fn close(mut self) -> Result<()> {
         self.generator.clear()?.end()

@@ -7,6 +7,7 @@ use std::str::FromStr;
 use headspan_attention_cpu::Algorithm;
 use headspan_generate::Limits;
 use headspan_ops::{Activations, WeightFormat};
+use headspan_parallel::cost::Request;
 use headspan_parallel::{Split, Strategy};
 use headspan_qwen3::{Config, RopeScaling};
 use headspan_simd::Isa;
@@ -40,6 +41,8 @@ pub struct EngineOptions {
     pub rope_scaling: Option<RopeScaling>,
     /// The most prompts that run at once, 64 by default. The rest of a batch wait their turn.
     pub sequences: NonZeroUsize,
+    /// What an automatic strategy is chosen for; by default a turn of a conversation.
+    pub request: Request,
 }
 
 impl Default for EngineOptions {
@@ -54,6 +57,7 @@ impl Default for EngineOptions {
             context: None,
             rope_scaling: None,
             sequences: DEFAULT_SEQUENCES,
+            request: Request::default(),
         }
     }
 }
@@ -113,7 +117,7 @@ impl KvCache {
     const ALL: [Self; 5] = [Self::Auto, Self::F32, Self::F16, Self::Bf16, Self::Q8];
 
     /// The elements, unless that is left to the device.
-    pub(super) fn dtype(self) -> Option<DType> {
+    pub(crate) fn dtype(self) -> Option<DType> {
         match self {
             Self::Auto => None,
             Self::F32 => Some(DType::F32),

@@ -32,6 +32,7 @@ pub(super) enum Command {
         len: usize,
     },
     PeakMemory,
+    RestartProfile,
     /// Tells the waiting ranks that rank 0 is idle, and not stalled.
     Tick,
     Stop,

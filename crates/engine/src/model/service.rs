@@ -131,6 +131,10 @@ impl Service {
                     model.truncate(sequence, len);
                     Answer::Done
                 }
+                Command::RestartProfile => {
+                    crate::profile::restart();
+                    Answer::Done
+                }
                 Command::PeakMemory => {
                     let mut peak = [memory::peak()];
                     comm.all_reduce(None, &mut peak[..], Op::Max)?;

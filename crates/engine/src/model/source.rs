@@ -38,6 +38,24 @@ impl From<&str> for ModelSource {
 }
 
 impl ModelSource {
+    /// The model's shape. Of a repository, nothing but `config.json` is downloaded.
+    pub fn config(&self) -> Result<Config, EngineError> {
+        let mut fetched = None;
+        let folder = match self {
+            Self::Random(config) => return Ok(config.clone()),
+            Self::Folder(folder) if folder.is_dir() => Ok(folder.clone()),
+            Self::Folder(other) => Err(EngineError::NoFolder(other.clone())),
+            Self::Hub { name, revision } => {
+                let read_and_refuse = |path: &Path| {
+                    fetched = Some(Config::read(path)?);
+                    Err(EngineError::Ended)
+                };
+                Hub::from_env().fetch(name, revision, read_and_refuse, &mut |_| ())
+            }
+        };
+        fetched.map_or_else(|| Ok(Config::read(folder?.join("config.json"))?), Ok)
+    }
+
     /// The checkpoint, and the folder that it is in.
     pub(super) fn open(
         &self,
