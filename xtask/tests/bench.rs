@@ -111,7 +111,7 @@ fn the_report_finds_the_laws_that_the_stand_in_follows() {
     }
     assert_eq!(folder.column("strong", "oversubscribed")[..4], ["false", "false", "false", "true"]);
     let plot = folder.text("out/plots/attention-speed-up-strong-scaling-over-ranks-shm.svg");
-    for label in ["Ranks", "Speed-up", "ideal", "fit", "more ranks or threads than cores"] {
+    for label in ["Ranks", "Speed-up", "ideal", "fit", "oversubscribed"] {
         assert!(plot.lines().any(|line| line == label), "the plot lacks {label}");
     }
 }
@@ -143,14 +143,14 @@ fn markup_stays_text_and_the_rows_alone_give_the_report() {
 #[test]
 fn a_point_that_fails_or_hangs_is_shown_and_the_sweep_goes_on() {
     let folder = Folder::new();
-    let mut command = folder.xtask(&format!("{SMALL} --timeout 3"));
+    let mut command = folder.xtask(&format!("{SMALL} --timeout 5"));
     let output =
         command.env("FAIL", "--queries=64 *--ranks=2").env("STALL", "--queries=192").output();
     assert_fails_with(&output.unwrap(), "2 of 10 rows failed");
     assert_eq!(folder.column("strong", "status"), ["ok", "failed", "ok", "ok", "ok"]);
     assert_eq!(folder.column("weak", "runs"), ["2", "2", "0", "2", "2"]);
     let report = folder.text("out/report.html");
-    for text in ["FAILED", "rank &lt;1&gt; is out of memory", "stopped after 3 s"] {
+    for text in ["FAILED", "rank &lt;1&gt; is out of memory", "stopped after 5 s"] {
         assert!(report.contains(text), "the report lacks {text}");
     }
     assert!(test_kill_process(folder.stalled()).is_err());

@@ -82,9 +82,9 @@ pub(crate) struct Args {
     #[arg(long, default_value = "1gbit", requires = "hosts", help_heading = "Launch")]
     pub(super) rate: Rate,
 
-    /// Runs of each point [default: 3, or 2 with --quick]
-    #[arg(long, value_name = "N", value_parser = count(), help_heading = "Time")]
-    repeats: Option<usize>,
+    /// Runs of each point
+    #[arg(long, value_name = "N", default_value = "3", value_parser = count(), help_heading = "Time")]
+    pub(super) repeats: usize,
     /// A run that takes longer has failed
     #[arg(long, value_name = "SECONDS", default_value = "1800", value_parser = count(), help_heading = "Time")]
     timeout: usize,
@@ -121,10 +121,6 @@ impl Args {
     /// One of two defaults, by `--quick`.
     pub(super) fn quick_or<T>(&self, quick: T, full: T) -> T {
         if self.quick { quick } else { full }
-    }
-
-    pub(super) fn repeats(&self) -> usize {
-        self.repeats.unwrap_or(self.quick_or(2, 3))
     }
 
     pub(super) fn timeout(&self) -> Duration {

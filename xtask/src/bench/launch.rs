@@ -96,7 +96,8 @@ impl<'a> Testbed<'a> {
         let transport = if self.args.launcher.is_some() { Transport::Mpi } else { Transport::Shm };
         let ask = |program: &str, arguments: &[&str]| {
             let mut command = self.start(Launch { transport, ranks: 1 }, program);
-            child::output(command.args(arguments), PROBE_LIMIT).unwrap_or_default()
+            child::output(command.args(arguments).env("LC_ALL", "C"), PROBE_LIMIT)
+                .unwrap_or_default()
         };
         let names = if self.on_gpus() {
             ask("nvidia-smi", &["--query-gpu=name", "--format=csv,noheader"])

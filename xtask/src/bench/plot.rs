@@ -100,7 +100,7 @@ impl Chart for Lines {
         let has = |test: fn(&Series) -> bool| self.series.iter().any(test);
         keys.extend(self.ideal.map(|_| (Key::Dashed, "ideal")));
         keys.extend(has(|it| !it.fit.is_empty()).then_some((Key::Dotted, "fit")));
-        let hollow = (Key::Hollow, "more ranks or threads than cores");
+        let hollow = (Key::Hollow, "oversubscribed");
         keys.extend(has(|it| !it.oversubscribed.is_empty()).then_some(hollow));
 
         framed(&self.title, LINES_HEIGHT, &keys, |area| {
@@ -148,7 +148,7 @@ impl Chart for Bars {
                 .build_cartesian_2d(x, Ticks::named(&names))?;
             let mut mesh = chart.configure_mesh();
             mesh.light_line_style(TRANSPARENT).bold_line_style(GRID).label_style(FONT);
-            mesh.disable_y_mesh().x_desc(self.axis).draw()?;
+            mesh.set_all_tick_mark_size(5).disable_y_mesh().x_desc(self.axis).draw()?;
             for (place, (_, parts)) in (0..).map(|index| -f64::from(index)).zip(&self.bars) {
                 let mut start = 0.0;
                 for (part, colour) in parts.iter().zip(colours()).filter(|(part, _)| **part > 0.0) {

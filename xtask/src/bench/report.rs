@@ -88,10 +88,19 @@ fn introduce(page: &mut Page, rows: &[Row]) {
             ("Revision", revision.clone()),
         ]
     }));
+    let noise = match median(rows.iter().filter(|row| row.fits()).filter_map(|row| row.spread)) {
+        Some(spread) => format!(
+            "Each figure is from the median run of its point. Typically the slowest and the \
+             fastest run were {} apart, so smaller differences mean little.",
+            percent(spread)
+        ),
+        None => "No point was run twice, so the noise is unknown.".into(),
+    };
+    page.add("p", &noise);
     page.add(
         "p",
-        "Each figure is from the median of several runs. Points with more ranks or threads than \
-         cores are drawn hollow, marked as oversubscribed, and left out of fits and rankings.",
+        "Points with more ranks or threads than cores are marked as oversubscribed, drawn hollow, \
+         and left out of fits and rankings.",
     );
     if let Some(row) = rows.iter().find(|row| !row.emulated_link.is_empty()) {
         page.warn(&format!(
@@ -166,6 +175,12 @@ fn series(name: String, rows: &[&Row], point: impl Fn(&Row) -> Option<(f64, f64)
         rows.filter_map(|row| point(row)).collect()
     };
     Series { name, points: points(false), oversubscribed: points(true), ..Series::default() }
+}
+
+fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    Some((values[values.len().checked_sub(1)? / 2] + values[values.len() / 2]) / 2.0)
 }
 
 /// The fastest of those `rows` that fit the cores.

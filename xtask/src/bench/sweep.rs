@@ -42,7 +42,7 @@ impl<'a> Sweep<'a> {
     /// Keeps `file` up to date after every run, so that even a killed sweep leaves its rows.
     pub(super) fn run(mut self, file: &Path) -> Result<Vec<Row>> {
         row::write(file, &self.rows())?;
-        let total = self.entries.len() * self.args.repeats();
+        let total = self.entries.len() * self.args.repeats;
         let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {wide_msg}")?;
         let bar = ProgressBar::new(total as u64).with_style(style);
         for turn in 0..total {
@@ -94,7 +94,7 @@ impl<'a> Sweep<'a> {
         let (took, guessed) = known.fold((10.0, 10.0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
         let left = alive().map(|entry| {
             let each = entry.last_took.unwrap_or(entry.point.guess * took / guessed);
-            each * (self.args.repeats() - entry.runs.len()) as f64
+            each * (self.args.repeats - entry.runs.len()) as f64
         });
         Duration::try_from_secs_f64(left.sum()).unwrap_or(Duration::MAX).min(self.time_allowed())
     }

@@ -18,6 +18,8 @@ pub(in crate::bench) enum Scale {
     Linear,
     /// Logarithmic, with ticks at powers of two.
     Doubling,
+    /// The same, with ticks in between where there is room.
+    Ratio,
     Bytes,
     /// Logarithmic, with ticks at powers of ten.
     Seconds,
@@ -44,6 +46,7 @@ impl Ticks {
         match scale {
             Scale::Linear => Self::linear(high.max(MAGNITUDES.start)),
             Scale::Doubling => Self::logarithmic(2.0, low, high, figure),
+            Scale::Ratio => Self::logarithmic(2.0, low, high, figure).subdivided(),
             Scale::Bytes => Self::logarithmic(2.0, low, high, bytes),
             Scale::Seconds => Self::logarithmic(10.0, low, high, seconds),
         }
@@ -74,6 +77,20 @@ impl Ticks {
             range: base.powf(first - PADDING * span)..base.powf(first + (1.0 + PADDING) * span),
             is_logarithmic: true,
         }
+    }
+
+    fn subdivided(mut self) -> Self {
+        let parts = match self.ticks.len() {
+            ..=3 => 4,
+            4 | 5 => 2,
+            _ => 1,
+        };
+        let last = self.ticks.pop();
+        let up_to_double =
+            |tick| (0..parts).map(move |part| tick * (1.0 + f64::from(part) / f64::from(parts)));
+        let ticks = self.ticks.iter().flat_map(|tick| up_to_double(tick.0));
+        self.ticks = ticks.map(|tick| (tick, figure(tick))).chain(last).collect();
+        self
     }
 
     /// From the top down, at 0, −1 and so on.
@@ -134,7 +151,7 @@ mod tests {
         #[test]
         fn an_axis_covers_its_data_with_few_ticks(powers in prop::collection::vec(-9.0..12.0, 1..5)) {
             let values = || powers.iter().map(|&power: &f64| 10_f64.powf(power));
-            for scale in [Scale::Linear, Scale::Doubling, Scale::Bytes, Scale::Seconds] {
+            for scale in [Scale::Linear, Scale::Ratio, Scale::Bytes, Scale::Seconds] {
                 let axis = Ticks::around(scale, values().chain([f64::NAN, f64::INFINITY, -1.0]));
                 prop_assert!(values().all(|value| axis.covers(value)));
                 prop_assert!((2..=9).contains(&axis.ticks.len()));

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{fastest, layout, series};
+use super::{fastest, layout, median, series};
 use crate::bench::groups;
 use crate::bench::html::{Cells, Page, percent, seconds, shown};
 use crate::bench::plot::{Lines, Scale, Series};
@@ -40,15 +40,13 @@ pub(super) fn section(page: &mut Page, rows: &[Row]) -> Result<()> {
         let mut cases = groups(rows.iter().copied(), |row| kind(row));
         cases.push(("all", rows));
         cases.into_iter().map(move |(case, rows)| {
-            let mut errors: Vec<_> = rows.into_iter().filter_map(error).collect();
-            errors.sort_by(f64::total_cmp);
-            let median = (errors[(errors.len() - 1) / 2] + errors[errors.len() / 2]) / 2.0;
+            let errors = || rows.iter().copied().filter_map(error);
             vec![
                 ("Transport", link.clone()),
                 ("Case", case.into()),
-                ("Points", errors.len().to_string()),
-                ("Median error", percent(median)),
-                ("Largest error", percent(errors[errors.len() - 1])),
+                ("Points", rows.len().to_string()),
+                ("Median error", shown(median(errors()), percent)),
+                ("Largest error", shown(errors().reduce(f64::max), percent)),
             ]
         })
     }));

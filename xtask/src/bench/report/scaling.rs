@@ -103,7 +103,7 @@ pub(super) fn plots(
     let speed_up = Lines {
         title: format!("Speed-up: {title}"),
         x: (x, Scale::Doubling),
-        y: ("Speed-up", Scale::Doubling),
+        y: ("Speed-up", Scale::Ratio),
         series: curves.iter().map(|curve| curve.speed_ups(name(curve))).collect(),
         ideal: Some(|workers| workers),
     };
