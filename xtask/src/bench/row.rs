@@ -4,7 +4,9 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use serde::{Deserialize, Serialize};
+use csv::StringRecord;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
 
 /// Far above any sweep: a row takes about 400 bytes.
 const LARGEST_FILE: u64 = 16 << 20;
@@ -63,6 +65,7 @@ pub(super) struct Row {
     pub(super) hosts: usize,
     pub(super) ranks: usize,
     pub(super) threads: usize,
+    #[serde(deserialize_with = "in_any_case")]
     pub(super) oversubscribed: bool,
     pub(super) varies: Option<Varies>,
     pub(super) model: String,
@@ -129,6 +132,10 @@ impl Row {
     }
 }
 
+fn in_any_case<'de, D: Deserializer<'de>>(cell: D) -> Result<bool, D::Error> {
+    String::deserialize(cell)?.to_lowercase().parse().map_err(D::Error::custom)
+}
+
 pub(super) fn write(path: &Path, rows: &[Row]) -> Result<()> {
     super::write_whole(path, &to_csv(rows)?)
 }
@@ -153,8 +160,23 @@ pub(super) fn read(path: &Path) -> Result<Vec<Row>> {
 
 fn from_csv(bytes: &[u8]) -> Result<Vec<Row>> {
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
-    let mut reader = csv::ReaderBuilder::new().trim(csv::Trim::All).from_reader(text.as_bytes());
-    let mut rows: Vec<Row> = reader.deserialize().collect::<Result<_, _>>()?;
+    // A spreadsheet may have saved the file, with its own delimiter and empty rows.
+    let delimiter = text.bytes().find(|byte| b",;\t".contains(byte)).unwrap_or(b',');
+    let mut format = csv::ReaderBuilder::new();
+    format.delimiter(delimiter).flexible(true).trim(csv::Trim::All);
+    let mut reader = format.from_reader(text.as_bytes());
+    let names: StringRecord = reader.headers()?.iter().map(str::to_lowercase).collect();
+    let mut rows: Vec<Row> = Vec::new();
+    for record in reader.records() {
+        let record = record?;
+        if record.iter().all(str::is_empty) {
+            continue;
+        }
+        let line = record.position().map_or(0, csv::Position::line);
+        let (found, wanted) = (record.len(), names.len());
+        ensure!(found == wanted, "line {line} has {found} cells, but the header has {wanted}");
+        rows.push(record.deserialize(Some(&names))?);
+    }
     ensure!(!rows.is_empty(), "it has no rows");
     for text in rows.iter_mut().flat_map(Row::foreign_text).filter(|text| text.starts_with('\'')) {
         text.remove(0);
@@ -187,6 +209,14 @@ mod tests {
             format!("\u{feff}{}\r\n", String::from_utf8(to_csv(&awkward()).unwrap()).unwrap());
         let bytes: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
         assert_eq!(from_csv(&bytes).unwrap(), awkward());
+    }
+
+    #[test]
+    fn a_spreadsheet_may_have_saved_it() {
+        let rows = [Row { oversubscribed: true, ..Row::default() }];
+        let text = String::from_utf8(to_csv(&rows).unwrap()).unwrap();
+        let text = text.replace(',', ";").replace("true", "TRUE") + ";;\n \n";
+        assert_eq!(from_csv(text.as_bytes()).unwrap(), rows);
     }
 
     proptest! {
