@@ -16,7 +16,7 @@ type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
 const LEN: usize = 32 << 20;
 
-fn main() -> ExitCode {
+pub(crate) fn main() -> ExitCode {
     // Launching starts MPI, chooses each GPU by local rank, and bootstraps NCCL over MPI.
     let mut options = LaunchOptions::default();
     (options.device, options.comm) = (DeviceKind::Cuda, CommKind::Nccl);

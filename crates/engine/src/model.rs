@@ -5,6 +5,7 @@
 //! code, and the handle is `Send` although communicators are not.
 
 mod backend;
+mod cuda_backend;
 mod engine;
 mod error;
 mod job;

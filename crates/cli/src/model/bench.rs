@@ -82,6 +82,7 @@ fn report(args: &Args, runs: &[Timing], memory: u64, setup: &Setup) -> Result<()
             "ranks": setup.ranks,
             "threads": setup.threads,
             "strategy": setup.strategy.to_string(),
+            "gpu": setup.gpu,
             "isa": setup.isa.to_string(),
             "weights": setup.weights.to_string(),
             "kv_cache": setup.kv_cache.to_string(),

@@ -55,6 +55,11 @@ impl Gpu {
         Ok(self.device.free_memory()? / self.users.len())
     }
 
+    /// The bytes of the GPU's memory that are taken, by any process; zero if it cannot tell.
+    pub(crate) fn memory_in_use(&self) -> u64 {
+        self.device.context().mem_get_info().map_or(0, |(free, total)| (total - free) as u64)
+    }
+
     /// The GPU's domain, bus and device on PCI, or zeros where the driver does not tell.
     pub fn pci_address(&self) -> [i32; 3] {
         [

@@ -1,10 +1,10 @@
-//! The one place that says which device, kernels and communicator a model runs on.
+//! The kernels and communicator of a model on the CPU.
 
 use headspan_attention_cpu::CpuAttention;
 use headspan_comm::Comm;
 use headspan_ops::CpuOps;
 use headspan_parallel::{Grid, Partition, Work};
-use headspan_qwen3::{Checkpoint, Model, ModelOptions, SharedWeights, weight_bytes};
+use headspan_qwen3::{Checkpoint, Model, SharedWeights, weight_bytes};
 use headspan_tensor::Cpu;
 
 use super::{EngineError, EngineOptions, KvCache, Result, Setup};
@@ -33,21 +33,10 @@ impl CpuBackend {
         let split = plan::resolve_model(rank, options, checkpoint)?;
         let grid = Grid::new(cpu, comm, &split, Work::Model)?;
         let choices = all_gather_text(comm, &options.activations.resolve(*isa).to_string())?;
-        let setup = Setup {
-            ranks: comm.size(),
-            threads: cpu.threads(),
-            isa: *isa,
-            strategy: grid.partition().strategy(),
-            weights: options.weights,
-            // Keys and values are far inside f16's range, and it has three more bits than bf16.
-            kv_cache: if options.kv_cache == KvCache::Auto {
-                KvCache::F16
-            } else {
-                options.kv_cache
-            },
-            activations: choices[0].parse().map_err(headspan_qwen3::Error::from)?,
-            limits: options.limits(checkpoint.config())?,
-        };
+        let activations = choices[0].parse().map_err(headspan_qwen3::Error::from)?;
+        // Keys and values are far inside f16's range, and it has three more bits than bf16.
+        let setup =
+            Setup::new(rank, options, checkpoint, grid.partition(), (KvCache::F16, activations))?;
         let ops = CpuOps::new(cpu.clone()).with_isa(*isa).map_err(LaunchError::from)?;
         let ops = ops.with_weights(setup.weights).with_activations(setup.activations);
         let attention = CpuAttention::new(cpu.clone()).with_isa(*isa).map_err(LaunchError::from)?;
@@ -70,9 +59,7 @@ impl CpuBackend {
     }
 
     pub(super) fn load(self, checkpoint: &Checkpoint, shared: &CpuWeights) -> Result<CpuModel> {
-        let mut options = ModelOptions::default();
-        options.cache = self.setup.kv_cache.dtype().unwrap_or(options.cache);
-        options.context = Some(self.setup.limits.context);
+        let options = self.setup.model_options();
         Ok(Model::load(checkpoint, self.grid, self.ops, self.attention, &options, shared)?)
     }
 }

@@ -26,6 +26,16 @@ pub enum EngineError {
         /// The bytes that they can have.
         available: u64,
     },
+    /// The weights do not fit on a GPU.
+    #[error("the model is too large for the GPU: its weights need {:.1} GB there, and {:.1} GB are \
+        free (more ranks, with --parallel-strategy headwise, divide them)",
+        *needed as f64 / 1e9, *free as f64 / 1e9)]
+    GpuMemory {
+        /// The bytes that the GPU's ranks would hold.
+        needed: usize,
+        /// The bytes that are free on it.
+        free: usize,
+    },
     /// A text has no token to predict.
     #[error("perplexity needs at least 2 tokens, and the text has {0}")]
     TooShort(usize),

@@ -34,6 +34,7 @@ struct Running {
 impl Job {
     /// Starts the ranks of this process.
     pub fn start(options: &EngineOptions) -> Result<Self> {
+        super::cuda_backend::check_options(options)?;
         let (orders, their_orders) = channel();
         // Rank 0 may compute one slice of logits ahead of its reader, and no more.
         let (their_answers, answers) = sync_channel(1);

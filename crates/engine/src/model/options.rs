@@ -5,16 +5,17 @@ use std::num::NonZeroUsize;
 use std::str::FromStr;
 
 use headspan_attention_cpu::Algorithm;
+use headspan_comm::Comm;
 use headspan_generate::Limits;
 use headspan_ops::{Activations, WeightFormat};
 use headspan_parallel::cost::Request;
-use headspan_parallel::{Split, Strategy};
-use headspan_qwen3::{Config, RopeScaling};
+use headspan_parallel::{Partition, Split, Strategy};
+use headspan_qwen3::{Checkpoint, Config, ModelOptions, RopeScaling};
 use headspan_simd::Isa;
 use headspan_tensor::DType;
 
 use super::{EngineError, Result};
-use crate::launch::LaunchOptions;
+use crate::launch::{LaunchOptions, Rank};
 
 /// Enough for decoding to be bound by arithmetic, after which more sequences only cost memory.
 const DEFAULT_SEQUENCES: NonZeroUsize = NonZeroUsize::new(64).unwrap();
@@ -156,6 +157,8 @@ pub struct Setup {
     pub ranks: usize,
     /// The threads of rank 0.
     pub threads: usize,
+    /// The model of rank 0's GPU, if the device is CUDA.
+    pub gpu: Option<String>,
     /// The instruction set.
     pub isa: Isa,
     /// How the ranks split the work.
@@ -170,10 +173,45 @@ pub struct Setup {
     pub limits: Limits,
 }
 
+impl Setup {
+    /// `automatic` is what the back end makes of the options that say `Auto`.
+    pub(super) fn new(
+        rank: &Rank,
+        options: &EngineOptions,
+        checkpoint: &Checkpoint,
+        partition: &Partition,
+        automatic: (KvCache, Activations),
+    ) -> Result<Self> {
+        let EngineOptions { weights, kv_cache, activations, .. } = *options;
+        Ok(Self {
+            ranks: rank.comm.size(),
+            threads: rank.cpu.threads(),
+            gpu: rank.gpu.as_ref().map(|gpu| gpu.device.card().name.clone()),
+            isa: rank.isa,
+            strategy: partition.strategy(),
+            weights,
+            kv_cache: if kv_cache == KvCache::Auto { automatic.0 } else { kv_cache },
+            activations: if activations == Activations::Auto { automatic.1 } else { activations },
+            limits: options.limits(checkpoint.config())?,
+        })
+    }
+
+    pub(super) fn model_options(&self) -> ModelOptions {
+        let mut options = ModelOptions::default();
+        options.cache = self.kv_cache.dtype().unwrap_or(options.cache);
+        options.context = Some(self.limits.context);
+        options
+    }
+}
+
 impl fmt::Display for Setup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { ranks, threads, isa, strategy, weights, kv_cache, activations, .. } = self;
-        write!(f, "{weights} weights, {activations} activations and {kv_cache} cache on {isa}; ")?;
+        let place = self.gpu.clone().unwrap_or_else(|| isa.to_string());
+        write!(
+            f,
+            "{weights} weights, {activations} activations and {kv_cache} cache on {place}; "
+        )?;
         write!(f, "strategy: {strategy}; ranks: {ranks}; threads per rank: {threads}")
     }
 }

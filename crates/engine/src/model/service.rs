@@ -14,8 +14,9 @@ use headspan_qwen3::{self as qwen3, Checkpoint, Config, Feed, Model, Prediction}
 use headspan_tensor::Device;
 
 use super::backend::{CpuBackend, CpuWeights};
+use super::cuda_backend::CudaBackend;
 use super::protocol::{self, Answer, Command, Order, Readout};
-use super::{EngineError, EngineOptions, Result, memory};
+use super::{EngineError, EngineOptions, Result, Setup, memory};
 use crate::launch::{HostComm, Rank, agree, all_gather_text};
 
 /// Ticks in one deadline, so that a late one does no harm.
@@ -76,18 +77,28 @@ impl Service {
         agreed!(alike(comm, &self.options.facts()));
         let checkpoint = agreed!(self.await_checkpoint(comm, line));
         agreed!(alike(comm, &describe(checkpoint)));
-        let backend = CpuBackend::new(&rank, &self.options, checkpoint);
+        let line = line.filter(|_| comm.rank() == 0);
+        let announce = |setup: Setup| {
+            if let Some(line) = line {
+                tracing::info!("{setup}");
+                line.answer(Answer::Loaded(setup));
+            }
+        };
         // All ranks look at the free memory before any takes some.
+        if let Some(gpu) = &rank.gpu {
+            let backend =
+                agreed!(pool(comm, CudaBackend::new((&rank, gpu), &self.options, checkpoint)));
+            let setup = backend.setup.clone();
+            let mut model = agreed!(pool(comm, backend.load(checkpoint)));
+            announce(setup);
+            return self.obey(&mut model, comm, line, &|| gpu.memory_in_use()).map(Ok);
+        }
+        let backend = CpuBackend::new(&rank, &self.options, checkpoint);
         let backend = agreed!(pool(comm, backend.and_then(|b| b.check(checkpoint).map(|()| b))));
         let setup = backend.setup.clone();
         let mut model = agreed!(pool(comm, backend.load(checkpoint, &self.weights)));
-
-        let line = line.filter(|_| comm.rank() == 0);
-        if let Some(line) = line {
-            tracing::info!("{setup}");
-            line.answer(Answer::Loaded(setup));
-        }
-        self.obey(&mut model, comm, line).map(Ok)
+        announce(setup);
+        self.obey(&mut model, comm, line, &memory::peak).map(Ok)
     }
 
     /// Meets the other ranks once a tick until every process has its files. A download may take
@@ -116,7 +127,9 @@ impl Service {
         model: &mut Model<D, O, A, C>,
         comm: &HostComm,
         line: Option<&Line>,
+        memory_in_use: &dyn Fn() -> u64,
     ) -> Result<()> {
+        let mut peak = [0];
         loop {
             let command = line.map(|line| match line.orders.recv_timeout(self.tick()) {
                 Ok(Order::Run(command)) => command,
@@ -128,6 +141,8 @@ impl Service {
                 Command::Stop => return Ok(()),
                 Command::Feed(feeds, readout) => feed(model, &feeds, readout, line)?,
                 Command::Truncate { sequence, len } => {
+                    // Only this gives memory back.
+                    peak[0] = memory_in_use().max(peak[0]);
                     model.truncate(sequence, len);
                     Answer::Done
                 }
@@ -136,7 +151,7 @@ impl Service {
                     Answer::Done
                 }
                 Command::PeakMemory => {
-                    let mut peak = [memory::peak()];
+                    peak[0] = memory_in_use().max(peak[0]);
                     comm.all_reduce(None, &mut peak[..], Op::Max)?;
                     Answer::PeakMemory(peak[0])
                 }
