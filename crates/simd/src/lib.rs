@@ -12,6 +12,6 @@ mod vector;
 
 pub use arch::{Portable, prefetch};
 pub use isa::{Isa, IsaError, Target};
-pub use product::{Factor, MAX_VECTORS, Update, product};
+pub use product::{Factor, MAX_VECTORS, Update, product, product_width};
 pub use transpose::transpose;
 pub use vector::{MAX_LANES, Real, Simd, Token, Vector, Widen};

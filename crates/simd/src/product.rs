@@ -2,9 +2,17 @@
 
 use crate::{Real, Simd, Target, Vector, dispatch};
 
-/// The most vectors across a [`product`]. Three, with 8 or 4 rows, fill three quarters of the
-/// registers with sums and leave the rest for operands.
+/// The most vectors across a [`product`] on any instruction set.
 pub const MAX_VECTORS: usize = 3;
+
+/// The widest [`product`], which is also the fastest. Its tile, 8 × 3 or 6 × 2 vectors, fills three
+/// quarters of the registers with sums and leaves a few to spare, without which the compiler spills.
+pub fn product_width<R: Real>(target: Target) -> usize {
+    fn vectors<S: Simd>(_: S) -> usize {
+        if S::REGISTERS >= 32 { MAX_VECTORS } else { 2 }
+    }
+    dispatch!(target, |simd| vectors(simd)) * target.lanes::<R>()
+}
 
 /// The left side of a [`product`]. Its elements are broadcast one by one, so any strides do.
 #[derive(Debug, Clone, Copy)]
@@ -33,7 +41,7 @@ pub enum Update<'a, R> {
 /// the other columns, on the width, or on steps where its column of `b` is zero and `a` is finite.
 ///
 /// # Panics
-/// Unless `width` is 1 to [`MAX_VECTORS`] whole vectors, and `a` covers the rows and the depth.
+/// Unless `width` is whole vectors up to [`product_width`], and `a` covers the rows and the depth.
 pub fn product<R: Real>(
     target: Target,
     a: Factor<R>,
@@ -58,10 +66,10 @@ fn choose_tile<V: Vector>(
     match (width / V::LANES, V::Simd::REGISTERS >= 32) {
         (1, _) => tiles::<V, 8, 1>(simd, a, b, c, update),
         (2, true) => tiles::<V, 8, 2>(simd, a, b, c, update),
-        (2, false) => tiles::<V, 4, 2>(simd, a, b, c, update),
+        (2, false) => tiles::<V, 6, 2>(simd, a, b, c, update),
         (3, true) => tiles::<V, 8, 3>(simd, a, b, c, update),
-        (3, false) => tiles::<V, 4, 3>(simd, a, b, c, update),
-        _ => panic!("a product is 1 to {MAX_VECTORS} vectors wide"),
+
+        _ => panic!("this instruction set has no product {width} wide"),
     }
 }
 

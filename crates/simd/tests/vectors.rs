@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 use headspan_simd::{
-    Factor, Isa, MAX_VECTORS, Real, Simd, Target, Update, Vector, Widen, dispatch, product,
+    Factor, Isa, Real, Simd, Target, Update, Vector, Widen, dispatch, product, product_width,
     transpose,
 };
 
@@ -67,7 +67,7 @@ fn check_matrices<R: Real>(target: Target) {
     assert!((0..to.len()).all(|i| to[i] == from[i % rows * columns + i / rows]));
 
     for (rows, depth) in [(1, 1), (7, 5), (8, 0), (19, 33)] {
-        for width in (1..=MAX_VECTORS).map(|vectors| vectors * lanes) {
+        for width in (lanes..=product_width::<R>(target)).step_by(lanes) {
             let (a, b) = (counting::<R>(rows * depth, 7), counting::<R>(depth * width, 11));
             let (old, factors) = (counting::<R>(rows * width, 5), counting::<R>(width, 3));
             let mut c = old.clone();

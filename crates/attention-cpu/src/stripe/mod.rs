@@ -9,7 +9,9 @@ mod softmax;
 use std::ops::Range;
 
 use headspan_attention::Mass;
-use headspan_simd::{Factor, MAX_LANES, MAX_VECTORS, Real, Update, dispatch, product, transpose};
+use headspan_simd::{
+    Factor, MAX_LANES, MAX_VECTORS, Real, Update, dispatch, product, product_width, transpose,
+};
 
 use crate::TILE;
 use crate::aligned::{Aligned, LINE};
@@ -179,8 +181,8 @@ impl<R: Number> Stripe<R> {
 }
 
 /// The rows in a full stripe.
-pub(crate) fn full_width<R>(call: &Call<R>) -> usize {
-    MAX_VECTORS * call.lanes
+pub(crate) fn full_width<R: Real>(call: &Call<R>) -> usize {
+    product_width::<R>(call.target)
 }
 
 /// Starts as many of `stripes` as `rows` need, and returns those.

@@ -9,6 +9,8 @@ use headspan_tensor::{Cpu, DType, Pages, SharedSlice};
 
 use crate::{CacheShape, Error, Heads, Operand, Problem, Result, Storage};
 
+/// The most freed pages that are kept for the next prompt, which then has no faults to take.
+const SPARE_BYTES: usize = 256 << 20;
 /// Fewer rows than this are appended faster than another thread could be told about them.
 const PARALLEL_ROWS: usize = 8;
 
@@ -23,6 +25,7 @@ pub struct HostCache {
     /// Where each part of a slab ends, in words.
     ends: [usize; 4],
     sequences: HashMap<usize, Held>,
+    spare: Vec<Pages>,
 }
 
 #[derive(Debug, Default)]
@@ -62,7 +65,7 @@ impl HostCache {
             end += words;
             end
         });
-        Ok(Self { cpu, shape, ends, sequences: HashMap::new() })
+        Ok(Self { cpu, shape, ends, sequences: HashMap::new(), spare: Vec::new() })
     }
 
     /// What it holds for each token.
@@ -70,7 +73,7 @@ impl HostCache {
         self.shape
     }
 
-    /// The bytes that its pages take once they are full.
+    /// The bytes that its sequences' pages take once they are full.
     pub fn bytes(&self) -> usize {
         let pages: usize = self.sequences.values().map(|held| held.pages.len()).sum();
         pages * Self::PAGE * self.shape.bytes_per_token()
@@ -84,8 +87,7 @@ impl HostCache {
             let past = sequence.keys.count_below(sequence.past());
             Error::check_eq("the number of cached keys", held.keys.min(past), past)?;
             while held.pages.len() * Self::PAGE < sequence.keys.len() {
-                let fills = (held.pages.len() + 1) * Self::PAGE <= sequence.keys.len();
-                held.pages.push(if fills { Pages::dense(words) } else { Pages::sparse(words) }?);
+                held.pages.push(self.spare.pop().map_or_else(|| Pages::new(words), Ok)?);
             }
             held.keys = sequence.keys.len();
         }
@@ -94,11 +96,12 @@ impl HostCache {
 
     /// See [`Attention::truncate`](crate::Attention::truncate).
     pub fn truncate(&mut self, id: usize, keys: usize) {
-        if keys == 0 {
+        let Some(held) = self.sequences.get_mut(&id) else { return };
+        held.keys = held.keys.min(keys);
+        self.spare.extend(held.pages.drain(held.keys.div_ceil(Self::PAGE)..));
+        self.spare.truncate(SPARE_BYTES / (Self::PAGE * self.shape.bytes_per_token()).max(1));
+        if held.keys == 0 {
             self.sequences.remove(&id);
-        } else if let Some(held) = self.sequences.get_mut(&id) {
-            held.keys = held.keys.min(keys);
-            held.pages.truncate(held.keys.div_ceil(Self::PAGE));
         }
     }
 

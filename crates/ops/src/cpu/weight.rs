@@ -70,7 +70,7 @@ impl CpuWeight {
         read: &(dyn Fn(usize, &mut [u8]) -> bool + Sync),
     ) -> Result<Self> {
         let lanes = packing.kernel.lanes();
-        let mut memory = Pages::dense(packing.bytes() / size_of::<u32>())?;
+        let mut memory = Pages::new(packing.bytes() / size_of::<u32>())?;
         let Matrix { rows, columns, dtype } = packing.matrix;
         let row_bytes = columns * dtype.size();
         let task_rows = (READ_BYTES / row_bytes).max(1).next_multiple_of(lanes);
