@@ -227,14 +227,15 @@ impl Kernel {
 
 fn tile_of<K: Step>(_: K, tokens: usize) -> Tile {
     let wide = <K::Vector as Vector>::Simd::REGISTERS >= 32;
-    let (tokens, panels) = match (tokens, wide) {
+    // A block's integer sums need as many registers again as their scaled totals.
+    let doubled = K::FORMAT == Format::Q8;
+    let (tokens, panels) = match (tokens, wide, doubled) {
         // One token is bound by memory, and each panel is one more stream in flight.
-        (0..=1, _) => (1, 8),
-        (2..=4, true) => (4, 3),
-        (_, true) => (8, 3),
-        // Without VNNI a product of bytes passes through several registers of its own.
-        (9.., false) if K::FORMAT != Format::Q8 => (6, 2),
-        (_, false) => (4, 2),
+        (0..=1, ..) => (1, 8),
+        (5.., true, false) => (8, 3),
+        (9.., true, true) | (9.., false, false) => (6, 2),
+        (_, true, _) => (4, 3),
+        (_, false, _) => (4, 2),
     };
     Tile { tokens, panels }
 }
@@ -253,9 +254,9 @@ fn multiply<K: Step>(
     match (tile.tokens, tile.panels) {
         (1, 8) => multiply_tile::<K, 1, 8>(step, steps, panels, inputs, out),
         (4, 2) if !wide => multiply_tile::<K, 4, 2>(step, steps, panels, inputs, out),
-        (6, 2) if !wide && !q8 => multiply_tile::<K, 6, 2>(step, steps, panels, inputs, out),
+        (6, 2) if wide == q8 => multiply_tile::<K, 6, 2>(step, steps, panels, inputs, out),
         (4, 3) if wide => multiply_tile::<K, 4, 3>(step, steps, panels, inputs, out),
-        (8, 3) if wide => multiply_tile::<K, 8, 3>(step, steps, panels, inputs, out),
+        (8, 3) if wide && !q8 => multiply_tile::<K, 8, 3>(step, steps, panels, inputs, out),
         _ => panic!("this kernel has no {tile:?}"),
     }
 }

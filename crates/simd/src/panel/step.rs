@@ -229,8 +229,6 @@ impl<B: ByteDot> Step for Q8<B> {
                     }
                 }
                 let scales = widen_half::<B::Simd, N>(scale_pairs, block);
-                // Where the integers fill the registers, updating these in memory beats spilling them.
-                let sums = if M > 1 { black_box(&mut *sums) } else { &mut *sums };
                 for i in 0..M {
                     let input_scale = Self::Vector::splat(simd, *input(i).cast());
                     for j in 0..N {
