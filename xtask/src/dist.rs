@@ -69,7 +69,8 @@ fn gather(tools: &Tools, artifacts: &[Value]) -> Result<PathBuf> {
         let Some(program) = artifact["executable"].as_str().map(Path::new) else { continue };
         let place = program.strip_prefix(LINK)?;
         let to = if artifact["profile"]["test"] != true {
-            steps += &format!("link_command {}\n", place.display());
+            // Before any test, whatever the order of the build.
+            steps.insert_str(0, &format!("link_command {}\n", place.display()));
             PathBuf::from("headspan")
         } else if tools.command(program).args(["--list", "--ignored"]).read()?.contains(MARKER) {
             let manifest = Path::new(artifact["manifest_path"].as_str().unwrap_or_default());

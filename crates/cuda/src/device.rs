@@ -171,11 +171,12 @@ impl Device for Cuda {
             // SAFETY: the block lies inside both slices.
             check("copy on the GPU", unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, stream) })
         };
+        let row_by_row = || (0..block.rows).try_for_each(|row| run(row, width));
         let pitches = width..=LONGEST_PITCH;
         if block.rows == 1 || (from_pitch == width && to_pitch == width) {
             return run(0, block.rows * width);
         } else if !pitches.contains(&from_pitch) || !pitches.contains(&to_pitch) {
-            return (0..block.rows).try_for_each(|row| run(row, width));
+            return row_by_row();
         }
         let copy = sys::CUDA_MEMCPY2D {
             srcXInBytes: 0,
@@ -196,7 +197,11 @@ impl Device for Cuda {
             Height: block.rows,
         };
         // SAFETY: the block lies inside both slices.
-        check("copy rows on the GPU", unsafe { sys::cuMemcpy2DAsync_v2(&copy, stream) })
+        match unsafe { sys::cuMemcpy2DAsync_v2(&copy, stream) } {
+            // The manual lets the driver refuse a pitch that it did not choose itself.
+            sys::CUresult::CUDA_ERROR_INVALID_VALUE => row_by_row(),
+            status => check("copy rows on the GPU", status),
+        }
     }
 
     fn synchronize(&self) -> Result<()> {

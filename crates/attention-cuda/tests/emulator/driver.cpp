@@ -1,7 +1,8 @@
 // A stand-in for libcuda and libnvrtc that runs kernels on the host, for tests on machines without a GPU.
 //
-// It has the calls that Headspan makes, and checks their sizes and alignments. "Compiling" writes the sources to a
-// folder in SCRATCH, and asking for a kernel builds kernel.cpp, from SOURCES, around them.
+// It has the calls that Headspan makes, and checks their sizes and alignments. Work is done when it is queued,
+// unless a graph is being recorded. "Compiling" writes the sources to a folder in SCRATCH, and asking for a kernel
+// builds kernel.cpp, from SOURCES, around them.
 
 #include <dlfcn.h>
 #include <sys/mman.h>
@@ -11,6 +12,7 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <string>
@@ -18,7 +20,6 @@
 #include <vector>
 
 #include "block.h"
-#include "driver.h"
 
 namespace emulator {
 void launch(const Entry*, void** arguments, Index grid, unsigned threads, unsigned shared_bytes);
@@ -28,13 +29,16 @@ namespace {
 
 using std::string;
 using Lock = std::lock_guard<std::mutex>;
+using Graph = std::vector<std::function<void()>>;
 using Time = std::chrono::steady_clock::time_point;
 using u64 = unsigned long long;
 
+enum Status { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_FOUND = 500, CAPTURE_UNSUPPORTED = 900 };
 // So few that small problems take several rounds of a work list, and enough that they split their keys.
 constexpr int MULTIPROCESSORS = 12;
 constexpr size_t MEMORY = size_t(1) << 32, MOST_SHARED = 227 << 10;
 
+struct Stream { Graph* recording; };
 struct Function { const Entry* entry; unsigned shared_limit; };
 struct Program { string name; std::map<string, string> files; string folder; };
 struct Copy2d {
@@ -46,15 +50,15 @@ std::mutex gpu;
 std::map<char*, std::pair<char*, size_t>> mappings;
 thread_local void* current_context;
 
-Status unless_recording(Stream* stream) { return stream && stream->recording ? CAPTURE_UNSUPPORTED : SUCCESS; }
-
-}  // namespace
-
 Status queue(Stream* stream, std::function<void()> work) {
   if (stream && stream->recording) return stream->recording->push_back(work), SUCCESS;
   const Lock lock(gpu);
   return work(), SUCCESS;
 }
+template <class T, class U> Status give(T* to, U value) { return *to = value, SUCCESS; }
+Status unless_recording(Stream* stream) { return stream && stream->recording ? CAPTURE_UNSUPPORTED : SUCCESS; }
+
+}  // namespace
 
 extern "C" {
 

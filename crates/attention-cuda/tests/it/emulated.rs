@@ -32,11 +32,9 @@ fn the_gpu_tests_pass_on_the_emulator_needs_cxx() {
             "-Wl,-z,nodelete",
         ]);
         build.args([format!("-DSOURCES={sources:?}"), format!("-DSCRATCH={scratch:?}")]);
-        build.args(["driver.cpp", "block.cpp", "blas.cpp"].map(|name| sources.join(name)));
+        build.args(["driver.cpp", "block.cpp"].map(|name| sources.join(name)));
         assert!(build.arg("-o").arg(scratch.join("libcuda.so")).status().unwrap().success());
-        for name in ["libcublas.so", "libnvrtc.so"] {
-            fs::hard_link(scratch.join("libcuda.so"), scratch.join(name)).unwrap();
-        }
+        fs::hard_link(scratch.join("libcuda.so"), scratch.join("libnvrtc.so")).unwrap();
     }
 
     let mut tests = Command::new(env::current_exe().unwrap());
