@@ -87,8 +87,7 @@ fn gather(tools: &Tools, artifacts: &[Value]) -> Result<PathBuf> {
     ensure!(steps.contains("run_tests"), "no test has `{MARKER}` in its name");
 
     let fixtures = entries(&root().join("crates")).map(|folder| folder.join("tests/fixtures"));
-    let scripts = ["compare_gpu_attention.py", "side_by_side.py"];
-    let scripts = scripts.map(|name| root().join("benches").join(name));
+    let scripts = entries(&root().join("benches")).filter(|path| path.is_file());
     for file in fixtures.flat_map(|folder| files(&folder)).chain(scripts) {
         copy(&file, file.strip_prefix(root())?)?;
     }
