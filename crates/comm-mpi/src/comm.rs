@@ -5,6 +5,7 @@ use std::rc::Rc;
 use headspan_comm::transport::Member;
 use headspan_comm::{Comm, Counts, Error, Op, Result, Transfer};
 use headspan_tensor::{Cpu, Element};
+use mpi::Threading;
 use mpi::collective::CommunicatorCollectives;
 use mpi::ffi::{self, MPI_Comm};
 use mpi::raw::AsRaw;
@@ -34,11 +35,21 @@ pub struct MpiComm {
 
 impl MpiComm {
     /// Works on a duplicate of a communicator of a program that has started MPI itself, with at
-    /// least `Threading::Funneled`. All its ranks call this, and drop the result before they
-    /// finalise.
+    /// least `Threading::Funneled`. All its ranks call this, on the thread that started MPI unless
+    /// it runs as `Multiple`, and drop the result before they finalise.
     pub fn adopt(communicator: &SimpleCommunicator, options: Options) -> Result<Self> {
         if !mpi::environment::is_initialized() || mpi::environment::is_finalized() {
             let reason = "MPI is not running".into();
+            return Err(Error::Transport { operation: "adopting a communicator", reason });
+        }
+        let mut is_main = 0;
+        // SAFETY: MPI is running, and any thread may ask this.
+        unsafe { ffi::MPI_Is_thread_main(&raw mut is_main) };
+        let level = mpi::environment::threading_support();
+        if level < Threading::Funneled || (is_main == 0 && level < Threading::Multiple) {
+            let reason = format!(
+                "MPI was started as {level:?}: use Funneled on the thread that started it, or Multiple"
+            );
             return Err(Error::Transport { operation: "adopting a communicator", reason });
         }
         let session = Session::new(options)?;

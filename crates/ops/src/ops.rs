@@ -20,6 +20,9 @@ impl Matrix {
     pub fn validate(self) -> Result<()> {
         match self.dtype {
             _ if self.columns == 0 => Err(Error::Shape("a weight needs at least one column")),
+            _ if self.rows.max(self.columns) > i32::MAX as usize => {
+                Err(Error::Shape("a side of a weight must be under 2³¹"))
+            }
             DType::F32 | DType::F16 | DType::Bf16 => Ok(()),
             dtype => Err(Error::WeightType(dtype)),
         }

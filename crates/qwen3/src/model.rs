@@ -5,7 +5,7 @@ use std::sync::Arc;
 use headspan_attention::{Attention, CacheShape, Heads};
 use headspan_comm::Comm;
 use headspan_ops::Ops;
-use headspan_parallel::{Chunk, Grid, Step, Strategy};
+use headspan_parallel::{Chunk, Grid, Step, Strategy, Work};
 use headspan_tensor::{DType, Device, Slice};
 
 use crate::forward::{Activations, forward};
@@ -95,6 +95,7 @@ impl<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>> Model<D, O, A, C> {
         options: &ModelOptions,
         shared: &SharedWeights<D, O>,
     ) -> Result<Self> {
+        Work::Model.check(grid.partition().strategy())?;
         let (config, device) = (checkpoint.config().clone(), ops.device().clone());
         let default_step = match grid.partition().shape().spans {
             1 => STEP_TOKENS,

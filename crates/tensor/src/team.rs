@@ -21,6 +21,10 @@ const SPINS: usize = 200;
 /// over where threads outnumber cores.
 const YIELD_FOR: Duration = Duration::from_micros(300);
 
+/// How often a parked helper runs a job of its pool. Another team on the same pool cannot end until
+/// its own jobs have run, and this team's leader may be waiting for that one in a collective.
+const PARK_FOR: Duration = Duration::from_millis(20);
+
 /// The pool that a team is drawn from, and the team's size.
 pub(crate) type Id = (usize, usize);
 
@@ -40,7 +44,7 @@ struct Loop<'a> {
     task: Task<'a>,
     tasks: usize,
     next: AtomicUsize,
-    panic: Mutex<Option<Box<dyn Any + Send>>>,
+    panics: Mutex<Vec<Box<dyn Any + Send>>>,
 }
 
 impl Loop<'_> {
@@ -54,7 +58,8 @@ impl Loop<'_> {
             }
         }));
         if let Err(payload) = outcome {
-            *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
+            // Not dropped here: a payload whose drop panicked would unwind past the team's counts.
+            self.panics.lock().unwrap_or_else(PoisonError::into_inner).push(payload);
         }
     }
 }
@@ -99,7 +104,7 @@ impl Team {
     fn help(&self, member: usize) {
         let mut seen = 0;
         loop {
-            self.posted.wait_until(|| self.posts.load(SeqCst) != seen);
+            self.posted.wait_until(|| self.posts.load(SeqCst) != seen, || _ = rayon::yield_now());
             seen = self.posts.load(SeqCst);
             if self.dismissed.load(SeqCst) {
                 return;
@@ -116,14 +121,16 @@ impl Team {
     }
 
     fn run(&self, tasks: usize, task: Task) {
-        let open = Loop { task, tasks, next: AtomicUsize::new(0), panic: Mutex::new(None) };
+        let open = Loop { task, tasks, next: AtomicUsize::new(0), panics: Mutex::default() };
         self.open.store(ptr::from_ref(&open).cast_mut().cast(), SeqCst);
         self.post();
         // A loop nested in a task must not take over this team.
         with_local(&LED, None, || open.work(0));
         self.open.store(ptr::null_mut(), SeqCst);
-        self.left.wait_until(|| self.joined.load(SeqCst) == 0);
-        if let Some(payload) = open.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
+        self.left.wait_until(|| self.joined.load(SeqCst) == 0, || {});
+        if let Some(payload) =
+            open.panics.into_inner().unwrap_or_else(PoisonError::into_inner).pop()
+        {
             resume_unwind(payload);
         }
     }
@@ -197,7 +204,7 @@ struct Signal {
 }
 
 impl Signal {
-    fn wait_until(&self, ready: impl Fn() -> bool) {
+    fn wait_until(&self, ready: impl Fn() -> bool, between_parks: impl Fn()) {
         for _ in 0..SPINS {
             if ready() {
                 return;
@@ -211,10 +218,16 @@ impl Signal {
             }
             thread::yield_now();
         }
-        let guard = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
-        self.parked.fetch_add(1, SeqCst);
-        drop(self.changed.wait_while(guard, |()| !ready()));
-        self.parked.fetch_sub(1, SeqCst);
+        loop {
+            let guard = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
+            self.parked.fetch_add(1, SeqCst);
+            drop(self.changed.wait_timeout_while(guard, PARK_FOR, |()| !ready()));
+            self.parked.fetch_sub(1, SeqCst);
+            if ready() {
+                return;
+            }
+            between_parks();
+        }
     }
 
     fn notify(&self) {

@@ -64,3 +64,19 @@ fn an_impossible_allocation_is_an_error() {
     let refused = Cpu::single_threaded().zeros::<f64>(usize::MAX / 2);
     assert!(matches!(refused, Err(Error::OutOfMemory { .. })));
 }
+
+#[test]
+fn a_team_that_waits_does_not_hold_up_another_on_its_pool() {
+    let (cpu, (done, finished)) = (Cpu::new(2).unwrap(), std::sync::mpsc::channel());
+    cpu.with_team(|| {
+        // Two tasks that meet prove that the pool's one thread is now in this team.
+        let meeting = std::sync::Barrier::new(2);
+        cpu.for_each(2, |_| _ = meeting.wait());
+        let other = cpu.clone();
+        std::thread::spawn(move || {
+            assert_each_task_runs_once(&other, 9);
+            done.send(())
+        });
+        finished.recv_timeout(std::time::Duration::from_secs(30)).unwrap();
+    });
+}

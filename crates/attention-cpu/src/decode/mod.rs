@@ -21,9 +21,9 @@ use crate::source::{Number, Stored};
 /// Up to this many rows, going token by token beats a stripe with mostly empty lanes.
 const MOST_ROWS: usize = 8;
 /// The fewest tiles in a split, whose first fetch and last pass overlap with nothing.
-const SPLIT_TILES: usize = 4;
+const SPLIT_TILES: usize = 8;
 /// The most splits of one sequence, which bounds the merging.
-const MOST_SPLITS: usize = 64;
+const MOST_SPLITS: usize = 32;
 /// Splits in flight before their results are merged, which bounds the scratch of a large batch.
 const WAVE: usize = 256;
 

@@ -60,7 +60,7 @@ fn nan_at_a_key_that_no_query_sees_has_no_effect() {
 #[test]
 fn nan_at_a_visible_key_is_not_swallowed() {
     for queries in [1, 30] {
-        let (q, v): (Array2<f32>, Array2<f32>) = (random((queries, 16), 1), random((700, 16), 2));
+        let (q, v): (Array2<f32>, Array2<f32>) = (random((queries, 16), 1), random((1100, 16), 2));
         let mut k = v.clone();
         k[[5, 0]] = f32::NAN;
         for mut kernel in all_kernels() {
@@ -105,7 +105,7 @@ fn every_sequence_and_head_of_a_batch_equals_its_single_run() {
 #[test]
 fn seven_query_heads_per_kv_head_decode_in_many_waves() {
     let (q, kv): (Array4<f32>, Array4<f32>) =
-        (random((50, 14, 1, 8), 5), random((50, 2, 1100, 8), 6));
+        (random((70, 14, 1, 8), 5), random((70, 2, 1100, 8), 6));
     let expected = reference().compute(&q, &kv, &kv, &Options::default()).unwrap();
     for mut kernel in kernels(2) {
         assert_close(

@@ -57,6 +57,9 @@ impl HostCache {
             return Err(Error::Type { role: "a KV cache", dtype: shape.dtype });
         }
         let dims = [shape.heads.key_dim, shape.heads.value_dim];
+        if dims.contains(&0) {
+            return Err(Error::Zero("the width of a head"));
+        }
         let [keys, values] =
             dims.map(|dim| Self::PAGE * dim * shape.dtype.size() / size_of::<u32>());
         let [key_scales, value_scales] = dims.map(|dim| Self::PAGE * shape.scales_per_row(dim));
@@ -108,11 +111,8 @@ impl HostCache {
     /// Fails unless this layer holds, or has room reserved for, the problem's keys.
     pub fn check(&self, layer: usize, problem: &Problem) -> Result<()> {
         let (ours, theirs) = (self.shape.heads, problem.heads);
-        Error::check_eq(
-            "the cache's number of layers",
-            self.shape.layers.min(layer + 1),
-            layer + 1,
-        )?;
+        let layers = layer.saturating_add(1);
+        Error::check_eq("the cache's number of layers", self.shape.layers.min(layers), layers)?;
         Error::check_eq("the cache's number of KV heads", ours.kv, theirs.kv)?;
         Error::check_eq("the cache's key width", ours.key_dim, theirs.key_dim)?;
         Error::check_eq("the cache's value width", ours.value_dim, theirs.value_dim)?;

@@ -46,7 +46,9 @@ impl<D: Device, A: Attention<D>> Attender<D, A> {
             _ => Wire::F32([device.zeros(0)?, device.zeros(0)?]),
         };
         let (partials, visitor) = (device.zeros(0)?, Problem::default());
-        Ok(Self { cache: kernel.cache(shape)?, kernel, turns: Vec::new(), visitor, wire, partials })
+        // Until a step is planned, the kernel refuses this empty plan.
+        let turns = vec![Default::default()];
+        Ok(Self { cache: kernel.cache(shape)?, kernel, turns, visitor, wire, partials })
     }
 
     /// Returns the key of [`Attention::reserve`].
