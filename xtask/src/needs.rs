@@ -95,9 +95,9 @@ pub(crate) const OF_TESTS: &[Need] = &[
     },
     Need {
         name: "nccl",
-        remedy: "HEADSPAN_NCCL_LIBRARIES, a list of copies of libnccl.so.2, separated by colons",
-        excused: true,
-        is_met: |_| variable("HEADSPAN_NCCL_LIBRARIES").is_some(),
+        remedy: "NCCL (cargo xtask setup), or HEADSPAN_NCCL_LIBRARIES naming a libnccl.so.2",
+        excused: false,
+        is_met: |tools| tools.nccl_libraries().is_some(),
     },
     Need {
         name: "cxx",

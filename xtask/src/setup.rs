@@ -22,6 +22,8 @@ const DEBIAN_FOR_NEON: &[&str] = &["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cro
 /// The linters are pinned, since each release finds something new.
 const PYTHON: &[&str] = &["ruff==0.17.8", "mypy==2.5.0", "numpy"];
 const NVRTC: &str = "nvidia-cuda-nvrtc==13.0.*";
+/// The oldest NCCL that must work, which is built for x86-64 alone.
+const NCCL: &str = "nvidia-nccl-cu12==2.19.3; platform_machine == 'x86_64'";
 
 /// The workspace's `rust-version`, so the emulated tests also show that it still builds.
 const NEON: &[&str] = &["rust=1.94.0", "rust-std-aarch64-unknown-linux-gnu=1.94.0"];
@@ -99,8 +101,8 @@ fn python(tools: &Tools) -> Result<()> {
         ensure!(tools.finds(&["python3"]), "install Python 3.11 or later, with its venv module");
         tools.command("python3").args(["-m", "venv"]).arg(tools.folder().join("python")).run()?;
     }
-    let nvrtc: &[&str] = if cfg!(target_os = "linux") { &[NVRTC] } else { &[] };
-    pip(tools, "python", &[PYTHON, nvrtc].concat())
+    let nvidia: &[&str] = if cfg!(target_os = "linux") { &[NVRTC, NCCL] } else { &[] };
+    pip(tools, "python", &[PYTHON, nvidia].concat())
 }
 
 fn peers(tools: &Tools) -> Result<()> {

@@ -118,7 +118,10 @@ impl Suite<'_> {
         if !self.can_run(&SHELLCHECK, "the lint of the shell scripts") {
             return Ok(());
         }
-        self.tools.command("shellcheck").args([".ci/run", "xtask/src/test-gpu.sh"]).run()
+        self.tools
+            .command("shellcheck")
+            .args([".ci/run", "xtask/src/test-gpu.sh", "xtask/tests/stand-in.sh"])
+            .run()
     }
 
     fn python(&mut self) -> Result<()> {

@@ -8,6 +8,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+const NCCL: &str = "libnccl.so.2";
+const NCCL_LIBRARIES: &str = "HEADSPAN_NCCL_LIBRARIES";
+
 /// The workspace's top folder.
 pub(crate) fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies inside the workspace")
@@ -58,10 +61,19 @@ impl Tools {
 
     /// The folder of the NVRTC library that PyPI's package installs.
     pub(crate) fn nvrtc_folder(&self) -> Option<PathBuf> {
+        self.nvidia_folder("libnvrtc.so")
+    }
+
+    /// The copies of NCCL to test: those that the user lists, or else the one that `setup` installs.
+    pub(crate) fn nccl_libraries(&self) -> Option<PathBuf> {
+        variable(NCCL_LIBRARIES).or_else(|| Some(self.nvidia_folder(NCCL)?.join(NCCL)))
+    }
+
+    fn nvidia_folder(&self, library: &str) -> Option<PathBuf> {
         entries(&self.folder.join("python/lib"))
             .flat_map(|python| entries(&python.join("site-packages/nvidia")))
             .map(|package| package.join("lib"))
-            .find(|folder| holds(folder, "libnvrtc.so"))
+            .find(|folder| holds(folder, library))
     }
 
     /// A command that runs in the workspace and sees the installed tools.
@@ -71,6 +83,7 @@ impl Tools {
         if let Some(nvrtc) = self.nvrtc_folder() {
             command.env("LD_LIBRARY_PATH", joined(folders_in("LD_LIBRARY_PATH").chain([nvrtc])));
         }
+        command.envs(self.nccl_libraries().map(|libraries| (NCCL_LIBRARIES, libraries)));
         // `cargo run` describes xtask in these, and build scripts that watch them would rerun.
         for (name, _) in env::vars_os() {
             let text = name.to_string_lossy();

@@ -12,6 +12,13 @@ const SPAN_BLOCK: usize = 16;
 /// Shares of a matrix are multiples of this many rows, the tallest panel of any kernel.
 const ROW_UNIT: usize = 16;
 
+/// A model's step: long enough that fetching the weights costs little, and short enough that the
+/// activations stay in a CPU's last cache.
+const STEP_TOKENS: usize = 512;
+
+/// The same for each span of a ring. Every step sends the whole cache round, so steps are long.
+const RING_STEP_TOKENS: usize = 2048;
+
 /// Who holds what: a [`Split`] resolved for some ranks. Plain arithmetic, the same on every rank.
 ///
 /// Rank `r` is in head group `r % heads` and span `r / heads`. So the head groups of one span,
@@ -119,6 +126,14 @@ impl Partition {
     pub fn shared_rows(&self, rank: usize, held: Range<usize>) -> Range<usize> {
         let part = self.spans.cut(self.span(rank), held.len(), ROW_UNIT);
         held.start + part.start..held.start + part.end
+    }
+
+    /// The most tokens in one step of a model, by default.
+    pub const fn step_tokens(&self) -> usize {
+        match self.shape.spans {
+            1 => STEP_TOKENS,
+            spans => spans * RING_STEP_TOKENS,
+        }
     }
 
     /// The tokens after which the spans' turns repeat.

@@ -14,12 +14,6 @@ use crate::schedule::Schedule;
 use crate::weights::Weights;
 use crate::{Checkpoint, Config, Error, Prediction, Readout, Result, SharedWeights};
 
-/// The default step: long enough that fetching the weights costs little, and short enough that
-/// the activations stay in a CPU's last cache.
-const STEP_TOKENS: usize = 512;
-/// The default step for each span of a ring. Every step sends the whole cache round, so steps are long.
-const RING_STEP_TOKENS: usize = 2048;
-
 /// How to run a model.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
@@ -97,17 +91,13 @@ impl<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>> Model<D, O, A, C> {
     ) -> Result<Self> {
         Work::Model.check(grid.partition().strategy())?;
         let (config, device) = (checkpoint.config().clone(), ops.device().clone());
-        let default_step = match grid.partition().shape().spans {
-            1 => STEP_TOKENS,
-            spans => spans * RING_STEP_TOKENS,
-        };
         let weights = shared.load(checkpoint, grid.partition(), grid.rank(), &mut ops)?;
         let layer_rows = (config.heads + 2 * config.kv_heads) * config.head_dim
             + 2 * config.hidden
             + config.intermediate;
         Ok(Self {
             context: options.context.unwrap_or(config.context),
-            step_tokens: options.step_tokens.unwrap_or(default_step).max(1),
+            step_tokens: options.step_tokens.unwrap_or(grid.partition().step_tokens()).max(1),
             frequencies: config.rope.frequencies(config.head_dim),
             step: Step::new(grid, attention, config.cache_shape(options.cache), layer_rows)?,
             reader: Reader::new(&device, &config)?,

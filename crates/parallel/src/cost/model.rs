@@ -10,9 +10,6 @@ use super::hardware::{Attend, Cost, Group, Hardware};
 use super::{Algorithm, Footprint};
 use crate::{Chunk, GridShape, Partition, StepLayout, Strategy};
 
-/// The most tokens in a step with one span, and for each span of a ring, as models default to.
-const STEP_TOKENS: usize = 512;
-const RING_STEP_TOKENS: usize = 2048;
 /// Longer prompts and replies, which no model takes, are costed as this long.
 const MOST_TOKENS: usize = 1 << 32;
 /// Activations are f32.
@@ -139,7 +136,8 @@ impl<'a> Steps<'a> {
     pub(super) fn prefill(&self) -> Cost {
         /// A longer prompt is costed from this many of its chunks, evenly spaced.
         const SAMPLES: usize = 64;
-        let (prompt, limit) = (self.work.request.prompt.min(MOST_TOKENS), self.step_tokens());
+        let (prompt, limit) =
+            (self.work.request.prompt.min(MOST_TOKENS), self.partition.step_tokens());
         let before_last = prompt.div_ceil(limit).saturating_sub(1);
         let samples = before_last.min(SAMPLES);
         let sample = |index: usize| {
@@ -166,7 +164,8 @@ impl<'a> Steps<'a> {
         let weights = cache.layers as f64 * self.layer_weights() + embeddings;
 
         let cached = self.batch as f64 * (request.prompt as f64 + request.decode as f64) / spans;
-        let step = (self.batch as f64 * request.prompt as f64).min(self.step_tokens() as f64);
+        let step =
+            (self.batch as f64 * request.prompt as f64).min(self.partition.step_tokens() as f64);
         // The widest input is held twice, once rounded, and a gathered product once more.
         let widths = 3.0 * hidden as f64
             + self.qkv * self.head_share
@@ -177,13 +176,6 @@ impl<'a> Steps<'a> {
             own: cached * self.head_share * cache.bytes_per_token() as f64
                 + step / spans * widths * ACTIVATION_BYTES,
             root: 0.0,
-        }
-    }
-
-    fn step_tokens(&self) -> usize {
-        match self.partition.shape().spans {
-            1 => STEP_TOKENS,
-            spans => spans * RING_STEP_TOKENS,
         }
     }
 
@@ -200,7 +192,7 @@ impl<'a> Steps<'a> {
 
     /// The same `tokens` of every sequence, in as few steps as hold them.
     fn feed(&self, tokens: Range<usize>, predicts: bool) -> Cost {
-        let together = (self.step_tokens() / tokens.len().max(1)).max(1);
+        let together = (self.partition.step_tokens() / tokens.len().max(1)).max(1);
         let steps = [(together, self.batch / together), (self.batch % together, 1)];
         let steps = steps.into_iter().filter(|&(sequences, count)| sequences > 0 && count > 0);
         steps.map(|(sequences, count)| self.step(sequences, &tokens, predicts) * count as f64).sum()
