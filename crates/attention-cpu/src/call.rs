@@ -9,21 +9,24 @@ use crate::source::{Number, Source, Stored, Tile};
 
 /// Queries of any type that widens to `R`.
 pub(crate) trait Queries<R>: Sync {
-    /// Widens one query, times `scale`, into `to`, padded with zeros to whole vectors.
-    fn load(&self, target: Target, rows: Rows, head: usize, token: usize, scale: R, to: &mut [R]);
+    /// Widens some tokens of a head, times the call's scale, into rows `stride` apart.
+    fn load(&self, call: &Call<R>, place: (Rows, usize, Range<usize>), to: &mut [R], stride: usize);
 }
 
 impl<Q: Widen> Queries<Q::Real> for &dyn Source<Q> {
     fn load(
         &self,
-        target: Target,
-        rows: Rows,
-        head: usize,
-        token: usize,
-        scale: Q::Real,
+        call: &Call<Q::Real>,
+        (rows, head, tokens): (Rows, usize, Range<usize>),
         to: &mut [Q::Real],
+        stride: usize,
     ) {
-        self.tile(rows, head, token..token + 1).widen(target, scale, to, 0);
+        self.tile(rows, head, tokens).widen(
+            call.target,
+            Real::from_f64(call.problem.scale),
+            to,
+            stride,
+        );
     }
 }
 
@@ -83,11 +86,20 @@ impl<R: Number> Call<'_, R> {
         dim.next_multiple_of(self.lanes)
     }
 
-    /// Loads a row's query, with the scale folded in.
-    pub(crate) fn load_query(&self, group: Group, row: usize, to: &mut [R]) {
-        let (head, token) = self.locate(group, row);
-        let scale = Real::from_f64(self.problem.scale);
-        self.queries.load(self.target, group.queries, head, token, scale, to);
+    /// Loads the queries of `rows` as `[rows, padded key_dim]`, with the scale folded in. It goes
+    /// head by head, so that the cache misses of a head's tokens overlap.
+    pub(crate) fn load_queries(&self, group: Group, rows: Range<usize>, to: &mut [R]) {
+        let (size, dim) = (self.problem.heads.group(), self.padded(self.problem.heads.key_dim));
+        for (index, row) in rows.clone().take(size).enumerate() {
+            let (head, token) = self.locate(group, row);
+            let tokens = token..token + (rows.end - row).div_ceil(size);
+            self.queries.load(
+                self,
+                (group.queries, head, tokens),
+                &mut to[index * dim..],
+                size * dim,
+            );
+        }
     }
 
     /// Writes a finished row.

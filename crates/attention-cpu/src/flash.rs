@@ -91,19 +91,35 @@ impl<R: Number> Worker<R> {
         let group = task.0;
         let stripes = stripe::start_all(&mut self.stripes, call, task, &mut self.spare);
         self.scores.resize(TILE * stripe::full_width(call));
-        for tile in stripe::tiles(stripes) {
+        let mut tiles = stripe::tiles(stripes).peekable();
+        while let Some(tile) = tiles.next() {
             let seen = stripe::look_all(stripes, call, tile);
             if seen == 0 {
                 continue;
             }
             self.keys.load(call, &data.key_tile(group, tile), seen);
             self.values.load(call, &data.value_tile(group, tile), seen);
-            for stripe in stripes.iter_mut().filter(|stripe| stripe.sight.any != 0) {
+            // Each stripe fetches its share of the next tile, in two bursts that its products hide.
+            let next = tiles
+                .peek()
+                .map(|&next| [data.key_tile(group, next), data.value_tile(group, next)]);
+            let share = TILE.div_ceil(stripes.len());
+            for (index, stripe) in
+                stripes.iter_mut().enumerate().filter(|(_, stripe)| stripe.sight.any != 0)
+            {
+                let fetch = |side: usize| {
+                    for tile in next.iter().map(|next| &next[side]) {
+                        (index * share..TILE.min((index + 1) * share))
+                            .for_each(|turn| tile.prefetch(turn, 0..tile.dim()));
+                    }
+                };
                 let keys = sight::span(stripe.sight.any);
                 let scores = &mut self.scores[..keys.len() * stripe.width];
+                fetch(0);
                 stripe.score(call, tile, keys.clone(), &self.keys, scores);
                 stripe.raise_max(call, scores);
                 stripe.exponentiate(call, scores);
+                fetch(1);
                 stripe.accumulate(call, keys, &self.values, scores);
             }
         }

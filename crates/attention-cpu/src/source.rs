@@ -57,7 +57,7 @@ stored!(F64: f64, F32: f32, F16: f16, Bf16: bf16, I8: i8);
 
 /// The queries, the keys or the values of a batch.
 pub trait Source<E>: Sync {
-    /// Some tokens of one head of one sequence, all inside one multiple of [`TILE`].
+    /// Some tokens of one head of one sequence. Keys and values stay inside one [`TILE`].
     fn tile(&self, rows: Rows, head: usize, tokens: Range<usize>) -> Tile<'_, E>;
 }
 

@@ -163,11 +163,7 @@ impl<R: Number> Worker<R> {
         let (sequence, count) = (call.sequence(group), split.rows.len());
 
         self.sight.reset(call, group, split.rows.clone());
-        for (row, query) in
-            split.rows.clone().zip(self.queries.resize(count * key_dim).chunks_mut(key_dim))
-        {
-            call.load_query(group, row, query);
-        }
+        call.load_queries(group, split.rows.clone(), self.queries.resize(count * key_dim));
         let (queries, scores) = (&*self.queries, self.scores.resize(count * TILE));
         let results = split.results.resize(count * value_dim);
         results.fill(R::ZERO);

@@ -93,9 +93,7 @@ impl<R: Number> Stripe<R> {
 
         let (queries, padding) =
             spare.resize(self.width * key_dim).split_at_mut(rows.len() * key_dim);
-        for (row, query) in rows.clone().zip(queries.chunks_mut(key_dim)) {
-            call.load_query(group, row, query);
-        }
+        call.load_queries(group, rows.clone(), queries);
         padding.fill(R::ZERO);
         transpose(call.target, spare, key_dim, self.queries.resize(spare.len()));
 
