@@ -115,9 +115,13 @@ fn needs_kubernetes_needs_crds_the_api_server_accepts_every_object() {
             .unwrap();
     let cluster = Cluster::start();
     cluster.kubectl(&["apply", "--server-side", "-f", crds.to_str().unwrap()]).unwrap();
-    cluster
-        .kubectl(&["wait", "--for=condition=Established", "--timeout=60s", "crd", "--all"])
-        .unwrap();
+    // `kubectl wait` fails at once on a definition that has no conditions yet.
+    let deadline = Instant::now() + STARTUP;
+    let established = ["wait", "--for=condition=Established", "--timeout=60s", "crd", "--all"];
+    while let Err(error) = cluster.kubectl(&established) {
+        assert!(Instant::now() < deadline, "{error}");
+        std::thread::sleep(Duration::from_secs(1));
+    }
     let assert_unknown = |manifest: &str, field: &str| {
         let error = cluster.admit(&edit(manifest, field, &format!("{field}x"))).unwrap_err();
         assert!(error.contains("unknown field") && error.contains(&format!("{field}x")), "{error}");
