@@ -7,5 +7,6 @@ mod precision;
 
 pub use cpu::{CpuOps, CpuWeight};
 pub use error::{Error, Result};
+pub use headspan_simd::{Isa, IsaError};
 pub use ops::{Matrix, Norm, Ops, Rotation};
 pub use precision::{Activations, WeightFormat};

@@ -1,6 +1,7 @@
+use std::fmt;
 use std::ops::Range;
 
-use headspan_tensor::{Cpu, DType, Device, Error as DeviceError};
+use headspan_tensor::{Cpu, DType, Device, Error as DeviceError, Slice};
 
 use crate::{Error, Result};
 
@@ -60,6 +61,19 @@ pub struct Rotation<'a, D: Device> {
     pub angles: &'a D::Slice<f32>,
     /// The norms of each query head and of each key head, applied first.
     pub norms: Option<[Norm<'a, D>; 2]>,
+}
+
+impl<D: Device> fmt::Debug for Norm<'_, D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Norm({} wide, epsilon {})", self.weight.len(), self.epsilon)
+    }
+}
+
+impl<D: Device> fmt::Debug for Rotation<'_, D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { query_heads, kv_heads, dim, norms, .. } = self;
+        write!(f, "Rotation({query_heads} + {kv_heads} heads of {dim}, {norms:?})")
+    }
 }
 
 /// The operations of a transformer layer, on dense `[tokens, width]` f32 activations.

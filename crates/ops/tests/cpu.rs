@@ -54,14 +54,23 @@ fn assert_close(actual: &[f32], expected: &[f64], tolerance: f64) {
     }
 }
 
-/// Each block of 32 of each row, rounded to bytes of the scale that `scale_of` makes of its own.
-fn through_bytes(values: &[f32], columns: usize, scale_of: fn(f32) -> f32) -> Vec<f32> {
+/// Each block of 32 of each row, rounded to bytes of the scale that `scale_of` finds for it.
+fn through_bytes(values: &[f32], columns: usize, scale_of: fn(&[f32]) -> f32) -> Vec<f32> {
     let block = |block: &[f32]| {
-        let scale =
-            scale_of(block.iter().fold(0.0, |most, x| x.abs().max(most)) / 127.0).max(1e-30);
+        let scale = scale_of(block).max(1e-30);
         block.iter().map(|x| (x * scale.recip()).round_ties_even() * scale).collect::<Vec<_>>()
     };
     values.chunks(columns).flat_map(|row| row.chunks(32)).flat_map(block).collect()
+}
+
+fn weight_scale(block: &[f32]) -> f32 {
+    let scale = block.iter().fold(0.0, |most, x| x.abs().max(most)) / 127.0;
+    f32::from_bits(scale.to_bits().next_multiple_of(1 << 16))
+}
+
+fn input_scale(block: &[f32]) -> f32 {
+    let pairs = block.chunks(2).map(|pair| pair.iter().sum());
+    block.iter().copied().chain(pairs).fold(0.0, |most, x| x.abs().max(most)) / 127.0
 }
 
 const MODES: [(WeightFormat, Activations); 3] = [
@@ -88,13 +97,12 @@ proptest! {
         let (matrix, input) = (weights(rows * columns, seed), random(tokens * columns, !seed));
         let gate: Vec<_> = matrix.iter().rev().copied().collect();
         for (format, activations) in MODES {
-            let round_up = |scale: f32| f32::from_bits(scale.to_bits().next_multiple_of(1 << 16));
             let held = |values: &[f32]| match format {
-                WeightFormat::Q8 => through_bytes(values, columns, round_up),
+                WeightFormat::Q8 => through_bytes(values, columns, weight_scale),
                 _ => values.to_vec(),
             };
             let seen = match (format, activations) {
-                (WeightFormat::Q8, _) => through_bytes(&input, columns, |scale| scale),
+                (WeightFormat::Q8, _) => through_bytes(&input, columns, input_scale),
                 (_, Activations::Bf16) => input.iter().map(|&x| bf16::from_f32(x).to_f32()).collect(),
                 _ => input.clone(),
             };
@@ -162,6 +170,21 @@ fn a_product_of_many_blocks_and_reads_is_whole() {
     ops.linear(&weight, 0..rows, &input, &mut out).unwrap();
     // These products and all their partial sums are exact in f32.
     assert_close(&out, &product(&matrix, &input, columns), 0.0);
+}
+
+#[test]
+fn the_largest_bytes_do_not_saturate() {
+    // Each pair rounds up on both sides, to the largest sum that an input may have.
+    let input = [[63.5, 63.5], [-63.5, -63.5], [127.0, -127.0], [127.0, 0.0]].concat().repeat(8);
+    let matrix = [[127.0; 64], [-127.0; 64]].concat();
+    for ops in each_isa(1) {
+        let mut ops = ops.with_weights(WeightFormat::Q8);
+        let (weight, mut out) = (load(&mut ops, &matrix, 64, DType::F32), [f32::NAN; 2]);
+        ops.linear(&weight, 0..2, &input, &mut out).unwrap();
+        assert_eq!(out, [8.0 * 127.0 * 127.0, -8.0 * 127.0 * 127.0]);
+        ops.linear(&weight, 0..2, &[1.0; 64], &mut out).unwrap();
+        assert_close(&out, &[64.0 * 127.0, -64.0 * 127.0], 64.5);
+    }
 }
 
 fn normed(row: &[f32], gain: &[f32]) -> Vec<f64> {

@@ -5,6 +5,8 @@
 mod arch;
 mod exp;
 mod isa;
+// For `headspan-ops` alone, which pins this exact version: the layouts change with the kernels.
+#[doc(hidden)]
 pub mod panel;
 mod product;
 mod transpose;

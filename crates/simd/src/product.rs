@@ -27,6 +27,7 @@ pub struct Factor<'a, R> {
 
 /// What a [`product`] does with its output's old values.
 #[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
 pub enum Update<'a, R> {
     /// `c = a b`
     Replace,

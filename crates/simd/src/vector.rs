@@ -9,8 +9,12 @@ use crate::exp::{self, Constants};
 /// The most lanes that any vector has.
 pub const MAX_LANES: usize = 16;
 
+/// Keeps tokens and vectors to this crate, so that their traits can gain methods.
+#[allow(unreachable_pub)]
+pub trait Sealed {}
+
 /// A zero-sized proof that the CPU has some instructions.
-pub trait Token: Copy + Send + Sync + 'static {
+pub trait Token: Sealed + Copy + Send + Sync + 'static {
     /// Runs `kernel`, which must inline, in a function compiled with those instructions.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
 }
@@ -23,6 +27,9 @@ pub trait Simd: Token {
     const ISA: Isa;
     /// The number of vector registers, which bounds a micro-kernel's tile.
     const REGISTERS: usize;
+    /// Whether to prefetch streams that are read in order. The servers that stop at AVX2 are mostly
+    /// AMD's, whose own prefetcher does better alone.
+    const PREFETCHES_STREAMS: bool = !matches!(Self::ISA, Isa::Avx2);
 
     /// A vector of `f32`.
     type F32: Vector<Scalar = f32, Simd = Self>;
@@ -43,7 +50,7 @@ pub trait Simd: Token {
 
 /// A vector of floats. One can only be made from a token, so having one is proof enough.
 pub trait Vector:
-    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
+    Sealed + Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
 {
     /// The type of a lane.
     type Scalar: Real;

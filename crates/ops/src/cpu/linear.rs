@@ -156,7 +156,14 @@ fn prepare(packing: Packing, from: &[f32], tile: &mut [u32], (place, tokens): (u
 
 #[inline(always)]
 fn quantise_block(block: &[f32], to: &mut [u32; Q8_INPUT_WORDS]) {
-    let (scale, mut bytes) = (quantise::scale(block), [0; Q8_BLOCK]);
+    // The scale covers the sum of each pair too, as `Format::Q8` requires.
+    let mut pairs = [0.0; Q8_BLOCK / 2];
+    for (sum, [first, second]) in pairs.iter_mut().zip(block.as_chunks().0) {
+        *sum = first + second;
+    }
+    let (of_values, of_pairs) = (quantise::scale(block), quantise::scale(&pairs));
+    let (scale, mut bytes) =
+        (if of_pairs > of_values { of_pairs } else { of_values }, [0; Q8_BLOCK]);
     quantise::round(block, scale, &mut bytes);
     let sum: i32 = bytes.iter().map(|&byte| i32::from(byte)).sum();
     to[0] = scale.to_bits();

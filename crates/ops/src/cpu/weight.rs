@@ -1,4 +1,4 @@
-//! Weights packed in the panels of [`headspan_simd::panel`].
+//! Weights packed in the panels of `headspan_simd::panel`.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 

@@ -96,7 +96,7 @@ impl Simd for Avx2 {
 impl ByteDot for Avx2 {
     type Simd = Self;
     type Sums = __m256i;
-    const BIASED: bool = false;
+    const BIASED: bool = true;
 
     #[inline(always)]
     fn simd(self) -> Self {
@@ -113,11 +113,9 @@ impl ByteDot for Avx2 {
     fn dot(self, sums: __m256i, weights: F32x8, inputs: u32) -> __m256i {
         // SAFETY: the token proves the instructions.
         unsafe {
-            // The multiply takes one side unsigned and saturates at 16 bits, which biased weights
-            // would reach. Moving each weight's sign to its input keeps a pair under 2 · 127².
-            let weights = _mm256_castps_si256(weights.0);
-            let inputs = _mm256_sign_epi8(self.splat(inputs as i32), weights);
-            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), inputs);
+            // This saturates at 16 bits, which the bound on a pair of inputs keeps it from reaching.
+            let pairs =
+                _mm256_maddubs_epi16(_mm256_castps_si256(weights.0), self.splat(inputs as i32));
             _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
         }
     }

@@ -19,6 +19,8 @@ macro_rules! token {
             }
         }
 
+        impl crate::vector::Sealed for $name {}
+
         impl crate::Token for $name {
             #[inline(always)]
             fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -54,6 +56,8 @@ macro_rules! vector {
         vector!(@operator $name, Sub, sub, $sub);
         vector!(@operator $name, Mul, mul, $mul);
         vector!(@operator $name, Div, div, $div);
+
+        impl crate::vector::Sealed for $name {}
 
         impl crate::Vector for $name {
             type Scalar = $scalar;
@@ -147,7 +151,8 @@ pub use {
     avx512::{Avx512, Avx512Bf16, Avx512Vnni},
 };
 
-/// Sums of products of bytes, four to a lane. No operand is −128, and every sum is exact.
+/// Sums of products of bytes, four to a lane. Within the bounds of
+/// [`Format::Q8`](crate::panel::Format::Q8), every sum is exact.
 pub(crate) trait ByteDot: Token {
     type Simd: Simd;
     /// One `i32` per lane.

@@ -4,6 +4,7 @@ use std::ops::{Add, Div, Mul, Sub};
 use half::{bf16, f16};
 
 use super::ByteDot;
+use crate::vector::Sealed;
 use crate::{Isa, Real, Simd, Token, Vector};
 
 /// The fallback that runs anywhere: 128-bit arrays, which compilers map to the baseline's vectors.
@@ -87,6 +88,9 @@ macro_rules! lanes {
 }
 
 lanes!([f32; 4], [f64; 2]);
+
+impl Sealed for Portable {}
+impl<T, const N: usize> Sealed for Lanes<T, N> {}
 
 impl Token for Portable {
     // Not inlined, so that a kernel has the registers to itself as on the other instruction sets.

@@ -14,6 +14,7 @@ use step::Step;
 use crate::arch;
 #[cfg(target_arch = "x86_64")]
 use crate::arch::ByteDot;
+
 use crate::{Simd, Target, Token, Vector, dispatch, prefetch};
 
 /// How far ahead of each panel's stream to prefetch, in words: enough to cover memory's latency.
@@ -41,7 +42,8 @@ pub enum Format {
     Bf16Dot,
     /// Depth 64: two blocks. Panel: a pair of bf16 scales in each lane, then 16 vectors with four
     /// bytes in each lane. Input, per block: its f32 scale, −128 times the sum of its bytes as an
-    /// i32, and its bytes. No byte is −128. See [`Kernel::byte_bias`].
+    /// i32, and its bytes. No byte is −128, and an input's bytes, taken two by two, sum to at most
+    /// 128 in magnitude: AVX2 adds their products in 16 bits. See [`Kernel::byte_bias`].
     ///
     /// The inputs of a [`Tile`] are interleaved block by block, with room for all its tokens.
     Q8,
@@ -195,11 +197,7 @@ impl Kernel {
     /// What to XOR each byte of a [`Format::Q8`] panel with: 128 where the instruction takes its
     /// weights unsigned, and otherwise 0.
     pub fn byte_bias(self) -> u8 {
-        match self.unit {
-            #[cfg(target_arch = "x86_64")]
-            Unit::Vnni(_) if arch::Avx512Vnni::BIASED => 128,
-            _ => 0,
-        }
+        with_step!(self, |step| bias_of(step))
     }
 
     /// The best tile for so many tokens.
@@ -223,6 +221,10 @@ impl Kernel {
     ) {
         with_step!(self, |step| multiply(step, tile, steps, panels, inputs, out));
     }
+}
+
+fn bias_of<K: Step>(_: K) -> u8 {
+    if K::BIASED { 128 } else { 0 }
 }
 
 fn tile_of<K: Step>(_: K, tokens: usize) -> Tile {
@@ -318,6 +320,13 @@ fn multiply_tile<K: Step, const M: usize, const N: usize>(
     );
 }
 
+#[inline(always)]
+fn prefetch_ahead<S: Simd>(stream: *const u32) {
+    if S::PREFETCHES_STREAMS {
+        prefetch(stream.wrapping_add(PREFETCH_WORDS));
+    }
+}
+
 /// Loads the `vector`th vector of a step from each panel, and prefetches further along each.
 ///
 /// # Safety
@@ -331,7 +340,7 @@ unsafe fn read_panels<V: Vector<Scalar = f32>, const N: usize>(
     let mut vectors = [V::splat(simd, 0.0); N];
     for j in 0..N {
         let words = panels[j].wrapping_add(vector * V::LANES);
-        prefetch(words.wrapping_add(PREFETCH_WORDS));
+        prefetch_ahead::<V::Simd>(words);
         // SAFETY: the caller vouches for the bounds.
         vectors[j] = unsafe { V::read(simd, words.cast()) };
     }

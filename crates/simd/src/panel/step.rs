@@ -4,12 +4,14 @@ use std::hint::black_box;
 
 use half::f16;
 
-use super::{Format, PREFETCH_WORDS, Q8_BLOCK, Q8_INPUT_WORDS, read_panels};
+use super::{Format, Q8_BLOCK, Q8_INPUT_WORDS, prefetch_ahead, read_panels};
 use crate::arch::ByteDot;
-use crate::{Simd, Token, Vector, prefetch};
+use crate::{Simd, Token, Vector};
 
 pub(super) trait Step: Copy {
     const FORMAT: Format;
+    /// See [`ByteDot::BIASED`].
+    const BIASED: bool = false;
     type Vector: Vector<Scalar = f32>;
 
     fn token(self) -> impl Token;
@@ -112,7 +114,7 @@ float_step!(Bf16, |simd, panels, inputs, sums| {
 float_step!(F16, |simd, panels, inputs, sums| {
     let lanes = S::F32::LANES;
     for j in 0..N {
-        prefetch(panels[j].wrapping_add(PREFETCH_WORDS));
+        prefetch_ahead::<S>(panels[j]);
     }
     for half in 0..2 {
         let mut weights = sums[0];
@@ -181,6 +183,7 @@ impl<B> Q8<B> {
 
 impl<B: ByteDot> Step for Q8<B> {
     const FORMAT: Format = Format::Q8;
+    const BIASED: bool = B::BIASED;
     type Vector = <B::Simd as Simd>::F32;
 
     #[inline(always)]
@@ -215,9 +218,8 @@ impl<B: ByteDot> Step for Q8<B> {
                 }
                 for quad in 0..self.quads {
                     if M > 1 {
-                        prefetch(
-                            input(0)
-                                .wrapping_add(quad * M * Q8_INPUT_WORDS / QUADS + PREFETCH_WORDS),
+                        prefetch_ahead::<B::Simd>(
+                            input(0).wrapping_add(quad * M * Q8_INPUT_WORDS / QUADS),
                         );
                     }
                     let weights = read_panels::<_, N>(simd, panels, 1 + block * QUADS + quad);
