@@ -8,7 +8,7 @@ use headspan_attention::Sequence;
 
 use crate::aligned::Aligned;
 use crate::call::{Call, Group, KeyValues};
-use crate::source::{Number, Stored};
+use crate::source::{Number, STREAMS, Stored};
 use crate::stripe::{self, Stripe, Wide};
 use crate::{TILE, sight};
 
@@ -110,7 +110,7 @@ impl<R: Number> Worker<R> {
                 let fetch = |side: usize| {
                     for tile in next.iter().map(|next| &next[side]) {
                         (index * share..TILE.min((index + 1) * share))
-                            .for_each(|turn| tile.prefetch(turn, 0..tile.dim()));
+                            .for_each(|turn| tile.prefetch(turn, STREAMS));
                     }
                 };
                 let keys = sight::span(stripe.sight.any);

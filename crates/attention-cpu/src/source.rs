@@ -15,7 +15,7 @@ use crate::aligned::LINE;
 
 /// A core's bandwidth depends on how many misses it keeps in flight, and it keeps more across
 /// several pages than within one.
-const STREAMS: usize = 8;
+pub(crate) const STREAMS: usize = 8;
 
 /// A type that the kernels compute in.
 pub trait Number: Real + Accumulator {}
@@ -70,23 +70,34 @@ pub struct Tile<'a, E> {
     block_shift: u32,
 }
 
-/// One row of a [`Tile`].
+/// One row of a [`Tile`], from column `first` on.
 #[derive(Clone, Copy)]
 pub(crate) struct Row<'a, E> {
     values: &'a [E],
+    first: usize,
     scales: &'a [f32],
     block_shift: u32,
 }
 
+/// # Safety
+/// The rows of `matrix` must be contiguous.
 #[inline(always)]
-fn row_of<T>(matrix: ArrayView2<'_, T>, index: usize) -> &[T] {
-    matrix.index_axis_move(ndarray::Axis(0), index).to_slice().expect("rows are contiguous")
+unsafe fn row_of<T>(matrix: ArrayView2<'_, T>, index: usize) -> &[T] {
+    assert!(index < matrix.nrows());
+    let start = matrix.as_ptr().wrapping_offset(index as isize * matrix.strides()[0]);
+    // SAFETY: the row exists, and the caller vouches that it is contiguous.
+    unsafe { std::slice::from_raw_parts(start, matrix.ncols()) }
+}
+
+fn has_contiguous_rows<T>(matrix: ArrayView2<T>) -> bool {
+    matrix.nrows() == 0 || matrix.row(0).to_slice().is_some()
 }
 
 impl<'a, E: Widen> Tile<'a, E> {
     const SCALED: bool = size_of::<E>() == 1;
 
     pub(crate) fn new(values: ArrayView2<'a, E>, scales: Option<ArrayView2<'a, f32>>) -> Self {
+        assert!(has_contiguous_rows(values) && scales.is_none_or(has_contiguous_rows));
         let block = values.ncols() / scales.map_or(1, |scales| scales.ncols());
         Self { values, scales, block_shift: block.next_power_of_two().ilog2() }
     }
@@ -98,22 +109,26 @@ impl<'a, E: Widen> Tile<'a, E> {
 
     #[inline(always)]
     pub(crate) fn row(&self, index: usize) -> Row<'a, E> {
-        let scales = match self.scales {
-            Some(scales) if Self::SCALED => row_of(scales, index),
-            _ => &[],
+        // SAFETY: `new` checked both matrices.
+        let (values, scales) = unsafe {
+            let scales = match self.scales {
+                Some(scales) if Self::SCALED => row_of(scales, index),
+                _ => &[],
+            };
+            (row_of(self.values, index), scales)
         };
-        Row { values: row_of(self.values, index), scales, block_shift: self.block_shift }
+        Row { values, first: 0, scales, block_shift: self.block_shift }
     }
 
-    /// Starts fetching some columns of the row whose `turn` it is, of [`TILE`]; the row need not
-    /// exist. The turns go round [`STREAMS`] parts of the tile.
+    /// Starts fetching the row whose `turn` it is, of [`TILE`]; the row need not
+    /// exist. The turns go round `streams` parts of the tile.
     #[inline(always)]
-    pub(crate) fn prefetch(&self, turn: usize, columns: Range<usize>) {
-        let index = (turn % STREAMS * (TILE / STREAMS) + turn / STREAMS) as isize;
+    pub(crate) fn prefetch(&self, turn: usize, streams: usize) {
+        let index = (turn % streams * (TILE / streams) + turn / streams) as isize;
         let row =
             self.values.as_ptr().wrapping_offset(index.wrapping_mul(self.values.strides()[0]));
-        let mut column = columns.start;
-        while column < columns.end {
+        let mut column = 0;
+        while column < self.dim() {
             prefetch(row.wrapping_add(column));
             column += LINE / size_of::<E>();
         }
@@ -141,6 +156,12 @@ impl<'a, E: Widen> Tile<'a, E> {
 }
 
 impl<E: Widen> Row<'_, E> {
+    /// `len` columns from `first`. One bounds check here spares those of the loads.
+    #[inline(always)]
+    pub(crate) fn part(self, first: usize, len: usize) -> Self {
+        Self { values: &self.values[first..][..len], first: self.first + first, ..self }
+    }
+
     /// The numbers from `column` on. Unless the vector is known to be `WHOLE`, zeros pad it.
     #[inline(always)]
     pub(crate) fn load<S: Simd, const WHOLE: bool>(
@@ -153,7 +174,7 @@ impl<E: Widen> Row<'_, E> {
         if !Tile::<E>::SCALED {
             return wide;
         }
-        let scale = self.scales[column >> self.block_shift];
+        let scale = self.scales[(self.first + column) >> self.block_shift];
         wide * Vector::splat(simd, Real::from_f64(scale.into()))
     }
 }

@@ -16,7 +16,7 @@ use crate::TILE;
 use crate::aligned::Aligned;
 use crate::call::{Call, Group, KeyValues};
 use crate::sight::{self, Sight};
-use crate::source::{Number, Stored};
+use crate::source::{Number, STREAMS, Stored};
 
 /// Up to this many rows, going token by token beats a stripe with mostly empty lanes.
 const MOST_ROWS: usize = 8;
@@ -180,7 +180,7 @@ impl<R: Number> Worker<R> {
             let next = if tile + 1 < split.tiles.end { data.key_tile(group, tile + 1) } else { v };
             let keys = sight::span(seen);
             if tile == split.tiles.start {
-                (0..TILE).for_each(|turn| k.prefetch(turn, 0..k.dim()));
+                (0..TILE).for_each(|turn| k.prefetch(turn, STREAMS));
             }
 
             scores.fill(R::NEG_INFINITY);

@@ -8,10 +8,41 @@ use headspan_simd::{MAX_LANES, Real, Simd, Vector, Widen};
 use headspan_tensor::Element;
 
 use crate::TILE;
-use crate::source::{Number, Row, Tile, VectorOf};
+use crate::source::{Number, Row, STREAMS, Tile, VectorOf};
 
 /// The most rows that share one load of a key or a value. More meet it again in L1.
 const ROWS: usize = 4;
+
+/// The columns of a key between two bounds checks: whole vectors on every instruction set.
+const BLOCK: usize = 32;
+
+/// Prefetches a row of the next tile for each row's worth of columns that a pass has read. Whole
+/// rows at an even pace come far faster than the same lines in bursts, or column by column.
+struct Lookahead<'t, E> {
+    next: Tile<'t, E>,
+    turn: usize,
+    /// The width of the tile being read, and the columns read since the last prefetch.
+    dim: usize,
+    read: usize,
+}
+
+impl<'t, E: Widen> Lookahead<'t, E> {
+    #[inline(always)]
+    fn new(next: Tile<'t, E>, dim: usize, turn: usize) -> Self {
+        Self { next, turn, dim, read: 0 }
+    }
+
+    #[inline(always)]
+    fn advance<S: Simd>(&mut self, columns: usize) {
+        // Long streams give the CPU's own prefetcher time to take over.
+        let streams = if S::PREFETCHES_STREAMS { STREAMS } else { 2 };
+        self.read += columns;
+        while self.read >= self.dim {
+            self.next.prefetch(self.turn, streams);
+            (self.turn, self.read) = (self.turn + 1, self.read - self.dim);
+        }
+    }
+}
 
 /// Scores `keys` against every query, while prefetching as many rows of `ahead`.
 #[inline(always)]
@@ -25,62 +56,87 @@ pub(super) fn score<E: Widen, S: Simd>(
 ) {
     let dim = queries.len() / (scores.len() / TILE);
     for (queries, scores) in queries.chunks(ROWS * dim).zip(scores.chunks_mut(ROWS * TILE)) {
-        match scores.len() / TILE {
-            1 => score_rows::<E, S, 1>(simd, queries, k, keys.clone(), ahead, scores),
-            2 => score_rows::<E, S, 2>(simd, queries, k, keys.clone(), ahead, scores),
-            3 => score_rows::<E, S, 3>(simd, queries, k, keys.clone(), ahead, scores),
-            _ => score_rows::<E, S, ROWS>(simd, queries, k, keys.clone(), ahead, scores),
+        let (keys, k, ahead) = (keys.clone(), *k, *ahead);
+        // As many keys as leave half of the registers for sums.
+        match (scores.len() / TILE, S::REGISTERS >= 32) {
+            (1, _) => score_rows::<E, S, 1, 4>(simd, queries, k, keys, ahead, scores),
+            (2, _) => score_rows::<E, S, 2, 4>(simd, queries, k, keys, ahead, scores),
+            (3, true) => score_rows::<E, S, 3, 4>(simd, queries, k, keys, ahead, scores),
+            (3, false) => score_rows::<E, S, 3, 2>(simd, queries, k, keys, ahead, scores),
+            (_, true) => score_rows::<E, S, ROWS, 4>(simd, queries, k, keys, ahead, scores),
+            (_, false) => score_rows::<E, S, ROWS, 2>(simd, queries, k, keys, ahead, scores),
         }
     }
 }
 
+/// `KEYS` keys at a time share each load of `N` queries.
 #[inline(always)]
-fn score_rows<E: Widen, S: Simd, const N: usize>(
+fn score_rows<E: Widen, S: Simd, const N: usize, const KEYS: usize>(
     simd: S,
     queries: &[E::Real],
-    k: &Tile<E>,
+    k: Tile<E>,
     keys: Range<usize>,
-    ahead: &Tile<E>,
+    ahead: Tile<E>,
     scores: &mut [E::Real],
 ) {
-    let lanes = VectorOf::<E, S>::LANES;
-    let whole = k.dim() / lanes * lanes;
+    let (lanes, dim) = (VectorOf::<E, S>::LANES, k.dim());
+    let mut ahead = Lookahead::new(ahead, dim, keys.start);
     let mut rows = [queries; N];
     for i in 0..N {
-        rows[i] = &queries[i * (queries.len() / N)..][..k.dim().next_multiple_of(lanes)];
+        rows[i] = &queries[i * (queries.len() / N)..][..dim.next_multiple_of(lanes)];
     }
-    // Two keys share each load of a query. An odd last key is its own partner.
-    for key in keys.clone().step_by(2) {
-        let pair = [key, (key + 1).min(keys.end - 1)];
-        let keys = [k.row(pair[0]), k.row(pair[1])];
-        ahead.prefetch(pair[0], 0..ahead.dim());
-        ahead.prefetch(pair[1], 0..ahead.dim());
-        let mut sums = [[Vector::splat(simd, Real::ZERO); 2]; N];
-        for vector in 0..whole / lanes {
-            add_products::<E, S, N, true>(simd, &rows, &keys, vector * lanes, &mut sums);
+    for first in keys.clone().step_by(KEYS) {
+        // A short last group repeats the last key.
+        let key = |j: usize| (first + j).min(keys.end - 1);
+        let mut group = [k.row(first); KEYS];
+        for j in 0..KEYS {
+            group[j] = k.row(key(j));
         }
-        if whole < k.dim() {
-            add_products::<E, S, N, false>(simd, &rows, &keys, whole, &mut sums);
+        let mut sums = [[Vector::splat(simd, Real::ZERO); KEYS]; N];
+        let mut column = 0;
+        while column + BLOCK <= dim {
+            ahead.advance::<S>(KEYS * BLOCK);
+            let (mut rows, mut group) = (rows, group);
+            for i in 0..N {
+                rows[i] = &rows[i][column..][..BLOCK];
+            }
+            for j in 0..KEYS {
+                group[j] = group[j].part(column, BLOCK);
+            }
+            for vector in 0..BLOCK / lanes {
+                add_products::<E, S, N, KEYS, true>(simd, &rows, &group, vector * lanes, &mut sums);
+            }
+            column += BLOCK;
+        }
+        ahead.advance::<S>(KEYS * (dim - column));
+        for column in (column..dim).step_by(lanes) {
+            add_products::<E, S, N, KEYS, false>(simd, &rows, &group, column, &mut sums);
         }
         for i in 0..N {
-            scores[i * TILE + pair[0]] = sums[i][0].sum();
-            scores[i * TILE + pair[1]] = sums[i][1].sum();
+            for j in 0..KEYS {
+                scores[i * TILE + key(j)] = sums[i][j].sum();
+            }
         }
     }
 }
 
 #[inline(always)]
-fn add_products<E: Widen, S: Simd, const N: usize, const WHOLE: bool>(
+fn add_products<E: Widen, S: Simd, const N: usize, const KEYS: usize, const WHOLE: bool>(
     simd: S,
     queries: &[&[E::Real]; N],
-    keys: &[Row<E>; 2],
+    keys: &[Row<E>; KEYS],
     column: usize,
-    sums: &mut [[VectorOf<E, S>; 2]; N],
+    sums: &mut [[VectorOf<E, S>; KEYS]; N],
 ) {
-    let keys = [keys[0].load::<S, WHOLE>(simd, column), keys[1].load::<S, WHOLE>(simd, column)];
+    let mut loaded = sums[0];
+    for j in 0..KEYS {
+        loaded[j] = keys[j].load::<S, WHOLE>(simd, column);
+    }
     for i in 0..N {
         let query = VectorOf::<E, S>::load(simd, &queries[i][column..]);
-        sums[i] = [query.mul_add(keys[0], sums[i][0]), query.mul_add(keys[1], sums[i][1])];
+        for j in 0..KEYS {
+            sums[i][j] = query.mul_add(loaded[j], sums[i][j]);
+        }
     }
 }
 
@@ -127,7 +183,8 @@ pub(super) fn accumulate<'t, E: Widen, S: Simd>(
 ) {
     let dim = results.len() / (weights.len() / TILE);
     for (weights, results) in weights.chunks(ROWS * TILE).zip(results.chunks_mut(ROWS * dim)) {
-        let pass = Pass { simd, weights, v, keys: keys.clone(), ahead };
+        let ahead = Lookahead::new(*ahead, v.dim(), keys.start);
+        let mut pass = Pass { simd, weights, v: *v, keys: keys.clone(), ahead };
         // As many columns as leave half of the registers for sums.
         match (weights.len() / TILE, S::REGISTERS >= 32) {
             (1, _) => pass.all_columns::<1, 8>(results),
@@ -144,16 +201,16 @@ pub(super) fn accumulate<'t, E: Widen, S: Simd>(
 struct Pass<'a, 't, E: Widen, S> {
     simd: S,
     weights: &'a [E::Real],
-    v: &'a Tile<'t, E>,
+    v: Tile<'t, E>,
     keys: Range<usize>,
-    ahead: &'a Tile<'t, E>,
+    ahead: Lookahead<'t, E>,
 }
 
 impl<E: Widen, S: Simd> Pass<'_, '_, E, S> {
     const LANES: usize = VectorOf::<E, S>::LANES;
 
     #[inline(always)]
-    fn all_columns<const N: usize, const VECTORS: usize>(&self, results: &mut [E::Real]) {
+    fn all_columns<const N: usize, const VECTORS: usize>(&mut self, results: &mut [E::Real]) {
         let mut column = 0;
         while column + VECTORS * Self::LANES <= self.v.dim() {
             column += self.columns::<N, VECTORS, true>(column, results);
@@ -169,17 +226,18 @@ impl<E: Widen, S: Simd> Pass<'_, '_, E, S> {
     /// Does `VECTORS` vectors of columns from `first`, and returns how many columns that is.
     #[inline(always)]
     fn columns<const N: usize, const VECTORS: usize, const WHOLE: bool>(
-        &self,
+        &mut self,
         first: usize,
         results: &mut [E::Real],
     ) -> usize {
         let (simd, weights) = (self.simd, &self.weights[..N * TILE]);
         let mut sums = [[VectorOf::<E, S>::splat(simd, Real::ZERO); VECTORS]; N];
+        let len = if WHOLE { VECTORS * Self::LANES } else { Self::LANES.min(self.v.dim() - first) };
         for key in self.keys.start..self.keys.end.min(TILE) {
-            self.ahead.prefetch(key, first..first + VECTORS * Self::LANES);
-            let row = self.v.row(key);
+            self.ahead.advance::<S>(len);
+            let row = self.v.row(key).part(first, len);
             for j in 0..VECTORS {
-                let values = row.load::<S, WHOLE>(simd, first + j * Self::LANES);
+                let values = row.load::<S, WHOLE>(simd, j * Self::LANES);
                 for i in 0..N {
                     sums[i][j] =
                         values.mul_add(Vector::splat(simd, weights[i * TILE + key]), sums[i][j]);
