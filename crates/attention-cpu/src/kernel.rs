@@ -1,10 +1,9 @@
 use std::fmt;
-use std::str::FromStr;
 
 use bytemuck::cast_slice_mut;
 use headspan_attention::{
-    Accumulator, Attention, CacheShape, Error, HostCache, Operand, Order, Output, Problem, Result,
-    Serial, Storage,
+    Accumulator, Algorithm, Attention, CacheShape, Error, HostCache, Operand, Order, Output,
+    Problem, Result, Serial, Storage,
 };
 use headspan_simd::{Isa, IsaError, Target};
 use headspan_tensor::{Cpu, DType, SharedSlice, bf16, f16};
@@ -14,52 +13,6 @@ use crate::decode::{self, Decode};
 use crate::flash::Flash;
 use crate::source::{Any, Cached, Erase, Number, Source, Stored, Strided};
 use crate::standard::Standard;
-
-/// How attention is computed. All three are exact.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Algorithm {
-    /// The flash kernel, whose scratch does not grow with the input.
-    #[default]
-    OnlineSoftmax,
-    /// Three passes over the scores, in blocks of rows.
-    Standard,
-    /// The plain reference, which sums in f64 on one thread.
-    Serial,
-}
-
-impl Algorithm {
-    /// Every algorithm, the default first.
-    pub const ALL: [Self; 3] = [Self::OnlineSoftmax, Self::Standard, Self::Serial];
-
-    /// Its name on the command line.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::OnlineSoftmax => "online_softmax",
-            Self::Standard => "standard",
-            Self::Serial => "serial",
-        }
-    }
-}
-
-impl fmt::Display for Algorithm {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-impl FromStr for Algorithm {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        Self::ALL.into_iter().find(|algorithm| algorithm.name() == name).ok_or_else(|| {
-            format!(
-                "unknown algorithm `{name}`: the names are {}",
-                Self::ALL.map(Self::name).join(", ")
-            )
-        })
-    }
-}
 
 /// The CPU's attention kernels, with their scratch memory.
 ///

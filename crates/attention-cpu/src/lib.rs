@@ -14,10 +14,13 @@ mod standard;
 mod stripe;
 
 pub use arrays::{Input, Options, Partial, quantise};
-pub use headspan_attention::{BlockLayout, DenseMask, DenseValues, Error, Mask, Result};
-pub use headspan_simd::Isa;
+pub use headspan_attention::{
+    Accumulator, Algorithm, BlockLayout, DenseMask, DenseValues, Error, Mask, Result,
+};
+pub use headspan_simd::{Isa, IsaError};
 pub use headspan_tensor::{Cpu, bf16, f16};
-pub use kernel::{Algorithm, CpuAttention};
+pub use kernel::CpuAttention;
+pub use ndarray;
 pub use source::Stored;
 
 /// The keys in a tile: a page of the cache, and the bits of a [`sight::Keys`]. Tiles start at

@@ -47,6 +47,12 @@ pub enum Error {
         /// The type.
         dtype: DType,
     },
+    /// No [`Algorithm`](crate::Algorithm) has this name.
+    #[error("unknown algorithm `{0}`: the names are online_softmax, standard and serial")]
+    UnknownAlgorithm(String),
+    /// The kernel does not compute this kind of problem, which the text names.
+    #[error("this kernel does not support {0}")]
+    Unsupported(String),
     /// A buffer is too short, memory ran out, or the device failed.
     #[error(transparent)]
     Device(#[from] headspan_tensor::Error),

@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+mod algorithm;
 mod blocks;
 mod dense;
 mod error;
@@ -12,6 +13,7 @@ mod positions;
 mod problem;
 mod serial;
 
+pub use algorithm::Algorithm;
 pub use blocks::BlockLayout;
 pub use dense::{DenseMask, DenseRow, DenseValues};
 pub use error::{Error, Result};

@@ -1,3 +1,5 @@
+use std::fmt;
+
 use headspan_tensor::{Cpu, DType, Device, Element, Slice, bf16, f16};
 
 use crate::{Error, Result, Rows};
@@ -213,5 +215,23 @@ impl<'a, D: Device, A: Accumulator> Output<'a, D, A> {
     /// Replaces the order.
     pub fn in_order(self, order: Order) -> Self {
         Self { order, ..self }
+    }
+}
+
+impl<D: Device, T: Storage> fmt::Debug for Operand<'_, D, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Operand({} of {}, {:?})", self.values.len(), T::DTYPE, self.layout)
+    }
+}
+
+impl<D: Device> fmt::Debug for Scales<'_, D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Scales({} a row, {:?})", self.per_row, self.layout)
+    }
+}
+
+impl<D: Device, A: Accumulator> fmt::Debug for Output<'_, D, A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Output({} of {}, {:?})", self.values.len(), A::DTYPE, self.order)
     }
 }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use headspan_engine::attend::holds_root;
 use headspan_engine::launch::{CommKind, DeviceKind, LaunchOptions};
-use headspan_engine::plan::{kernel_of, measure, model_work, this_host};
+use headspan_engine::plan::{measure, model_work, this_host};
 use headspan_engine::{Algorithm, Config, EngineOptions, ModelSource};
 use headspan_parallel::cost::{Machine, Placement, Prediction, Request, Workload};
 use headspan_tensor::DType;
@@ -91,7 +91,7 @@ struct SurveyArgs {
     nodes: Option<NonZeroU16>,
     /// Predict this algorithm alone [default: all three]
     #[arg(long, value_name = "ALGORITHM",
-        value_parser = one_of::<Algorithm>(&Algorithm::ALL.map(Algorithm::name)))]
+        value_parser = one_of::<Algorithm>(&Vec::from_iter(Algorithm::ALL.iter().map(|each| each.name()))))]
     attention_algo: Option<Algorithm>,
     /// Print one JSON object for each strategy, algorithm and rank count
     #[arg(long)]
@@ -137,8 +137,7 @@ impl Args {
             (path, Some(published)) if !path.is_dir() => published,
             _ => ModelSource::from(self.model.as_str()).config()?,
         };
-        let request =
-            Request { batch: self.batch.get(), prompt: self.seq_len.get(), decode: self.decode };
+        let request = Request::new(self.batch.get(), self.seq_len.get(), self.decode);
         let tokens = request.prompt.saturating_add(request.decode);
         if tokens > config.context {
             output::warn(format_args!(
@@ -170,8 +169,8 @@ impl SurveyArgs {
 
         let mut rows = Vec::new();
         for ranks in (1..=most).filter(is_listed) {
-            for algorithm in Algorithm::ALL.into_iter().filter(is_wanted) {
-                let workload = workload.clone().with_algorithm(kernel_of(algorithm));
+            for algorithm in Algorithm::ALL.iter().copied().filter(is_wanted) {
+                let workload = workload.clone().with_algorithm(algorithm);
                 let all =
                     workload.compare(&machine, Placement::spread(&machine, ranks, threads))?;
                 let auto = Prediction::best(all.iter());

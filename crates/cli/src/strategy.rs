@@ -19,7 +19,7 @@ use crate::{exit, output};
 pub(crate) struct StrategyArgs {
     /// What to split among the ranks; rows is only for attention, and data only for models
     #[arg(long, value_name = "STRATEGY", default_value = "auto",
-        value_parser = one_of::<Strategy>(&Strategy::ALL.map(Strategy::name)))]
+        value_parser = one_of::<Strategy>(&Vec::from_iter(Strategy::ALL.iter().map(|each| each.name()))))]
     parallel_strategy: Strategy,
     /// The head groups and sequence groups of hybrid, such as 4x2
     #[arg(long, value_name = "HxS")]
@@ -29,7 +29,7 @@ pub(crate) struct StrategyArgs {
     shares: Option<Shares>,
     /// The flash kernel, three passes over the scores, or the plain reference
     #[arg(long, value_name = "ALGORITHM", default_value = "online_softmax",
-        value_parser = one_of::<Algorithm>(&Algorithm::ALL.map(Algorithm::name)))]
+        value_parser = one_of::<Algorithm>(&Vec::from_iter(Algorithm::ALL.iter().map(|each| each.name()))))]
     attention_algo: Algorithm,
     /// Deprecated: headwise, with online_softmax (streaming) or standard
     #[arg(long, value_enum, conflicts_with_all = ["parallel_strategy", "attention_algo"])]

@@ -153,7 +153,7 @@ fn run_rank(rank: Rank, options: &AttendOptions, case: Option<&Case>) -> Result<
     let outline = share::outline(comm, case)?;
     let case = case.unwrap_or(&outline);
 
-    let workload = case.workload().with_algorithm(plan::kernel_of(options.algorithm));
+    let workload = case.workload().with_algorithm(options.algorithm);
     let split = plan::resolve(&rank, &options.launch, &options.split, &workload)?;
     let options = &AttendOptions { split, ..options.clone() };
 

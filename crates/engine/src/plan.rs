@@ -5,10 +5,9 @@ mod ceilings;
 mod kernels;
 mod measure;
 
-use headspan_attention_cpu::Algorithm;
 use headspan_comm::Comm;
 use headspan_ops::{Activations, WeightFormat};
-use headspan_parallel::cost::{self, Machine, ModelWork, Placement, Request, Weights, Workload};
+use headspan_parallel::cost::{Machine, ModelWork, Placement, Request, Weights, Workload};
 use headspan_parallel::{Split, Strategy};
 use headspan_qwen3::{Checkpoint, Config};
 use headspan_tensor::DType;
@@ -26,34 +25,24 @@ pub fn this_host() -> Machine {
     machine
 }
 
-/// The cost model's name for a kernel.
-pub fn kernel_of(algorithm: Algorithm) -> cost::Algorithm {
-    match algorithm {
-        Algorithm::Standard => cost::Algorithm::Standard,
-        Algorithm::Serial => cost::Algorithm::Serial,
-        _ => cost::Algorithm::OnlineSoftmax,
-    }
-}
-
 /// The work of [`EngineOptions::request`] on a model whose checkpoint holds `stored`.
 pub fn model_work(config: &Config, stored: DType, options: &EngineOptions) -> ModelWork {
     let cache = options.kv_cache.dtype().unwrap_or(DType::F16);
     let context = options.context.map_or(config.context, usize::from);
-    let prompt = options.request.prompt.min(context);
-    let decode = options.request.decode.min(context);
-    ModelWork {
-        cache: config.cache_shape(cache),
-        hidden: config.hidden,
-        intermediate: config.intermediate,
-        vocabulary: config.vocabulary,
-        tied_embeddings: config.tied_embeddings,
-        weights: match (options.weights, stored) {
-            (WeightFormat::Q8, _) => Weights::Q8,
-            (_, DType::Bf16) if options.activations != Activations::F32 => Weights::Bf16,
-            _ => Weights::Float(stored),
-        },
-        request: Request { prompt, decode, ..options.request },
-    }
+    let Request { batch, prompt, decode, .. } = options.request;
+    let mut work = ModelWork::default();
+    work.cache = config.cache_shape(cache);
+    work.hidden = config.hidden;
+    work.intermediate = config.intermediate;
+    work.vocabulary = config.vocabulary;
+    work.tied_embeddings = config.tied_embeddings;
+    work.weights = match (options.weights, stored) {
+        (WeightFormat::Q8, _) => Weights::Q8,
+        (_, DType::Bf16) if options.activations != Activations::F32 => Weights::Bf16,
+        _ => Weights::Float(stored),
+    };
+    work.request = Request::new(batch, prompt.min(context), decode.min(context));
+    work
 }
 
 /// [`resolve`] for a model.
@@ -66,7 +55,7 @@ pub(crate) fn resolve_model(
     // Loading reports a tensor that is missing.
     let embeddings = checkpoint.tensor("embed_tokens.weight", &[config.vocabulary, config.hidden]);
     let work = model_work(config, embeddings.map_or(DType::Bf16, |tensor| tensor.dtype()), options);
-    let workload = Workload::model(work).with_algorithm(kernel_of(options.algorithm));
+    let workload = Workload::model(work).with_algorithm(options.algorithm);
     resolve(rank, &options.launch, &options.split, &workload)
 }
 
@@ -80,12 +69,9 @@ pub(crate) fn resolve(
     let mut choice = [0_u8; 2];
     if comm.rank() == 0 {
         let is_gpu = launch.device == DeviceKind::Cuda;
-        let placement = Placement {
-            ranks: comm.size(),
-            node_ranks: comm.local_size(),
-            threads: if is_gpu { 1 } else { cpu.threads() },
-            processes: is_gpu || !matches!(comm, HostComm::Shm(_)),
-        };
+        let threads = if is_gpu { 1 } else { cpu.threads() };
+        let mut placement = Placement::new(comm.size(), comm.local_size(), threads);
+        placement.processes = is_gpu || !matches!(comm, HostComm::Shm(_));
         let machine = match &launch.machine {
             Some(described) => Machine::clone(described),
             None if is_gpu => Machine::gpus(),

@@ -11,6 +11,8 @@ mod shards;
 mod spans;
 mod wire;
 
+use std::fmt;
+
 use headspan_attention::{Attention, Operand, Output, Problem, Storage};
 use headspan_comm::Comm;
 use headspan_tensor::Device;
@@ -32,6 +34,12 @@ pub struct Call<'a, D: Device, Q: Storage, K: Storage> {
     pub out: Output<'a, D, Q::Accumulator>,
 }
 
+impl<D: Device, Q: Storage, K: Storage> fmt::Debug for Call<'_, D, Q, K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Call").field(&self.q).field(&self.k).field(&self.v).field(&self.out).finish()
+    }
+}
+
 impl<D: Device, Q: Storage, K: Storage> Call<'_, D, Q, K> {
     fn check(&self, problem: &Problem) -> Result<()> {
         problem.check_queries(&self.q, &self.out)?;
@@ -49,6 +57,14 @@ pub struct SplitAttention<D: Device, A: Attention<D>, C, Q: Storage, K: Storage>
     shards: Shards,
     spans: Spans<D, A, Q, K>,
     post: Post<D, Q, K>,
+}
+
+impl<D: Device, A: Attention<D>, C, Q: Storage, K: Storage> fmt::Debug
+    for SplitAttention<D, A, C, Q, K>
+{
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "SplitAttention(rank {} of {:?})", self.grid.rank(), self.grid.partition())
+    }
 }
 
 impl<D, A, C, Q, K> SplitAttention<D, A, C, Q, K>

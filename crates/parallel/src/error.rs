@@ -14,14 +14,14 @@ pub enum Error {
     },
     /// The strategy is for another kind of work.
     #[error("the strategy {strategy} does not apply to {work}: those that do are {}",
-        applicable.map(Strategy::name).join(", "))]
+        Vec::from_iter(applicable.iter().map(|each| each.name())).join(", "))]
     Inapplicable {
         /// The strategy asked for.
         strategy: Strategy,
         /// The kind of work.
         work: &'static str,
         /// The strategies that apply to it.
-        applicable: [Strategy; 5],
+        applicable: &'static [Strategy],
     },
     /// A grid was given for a strategy that has none to shape.
     #[error("a grid shapes the hybrid strategy, not {0}")]

@@ -160,6 +160,6 @@ fn default_grid(ranks: usize, node_ranks: usize) -> GridShape {
 /// What the cost model chooses for typical work of this kind on a typical machine. A caller that
 /// knows more of either calls [`Workload::resolve`] itself.
 fn choose(split: &Split, ranks: usize, node_ranks: usize, work: Work) -> Split {
-    let placement = Placement { ranks, node_ranks, threads: 1, processes: ranks > node_ranks };
+    let placement = Placement::new(ranks, node_ranks, 1);
     Workload::typical(work).resolve(split, &Machine::default(), placement)
 }

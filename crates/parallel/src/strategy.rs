@@ -24,8 +24,8 @@ pub enum Strategy {
 
 impl Strategy {
     /// Every strategy.
-    pub const ALL: [Self; 6] =
-        [Self::Auto, Self::Rows, Self::Headwise, Self::Sequence, Self::Hybrid, Self::Data];
+    pub const ALL: &[Self] =
+        &[Self::Auto, Self::Rows, Self::Headwise, Self::Sequence, Self::Hybrid, Self::Data];
 
     /// Its name on the command line.
     pub const fn name(self) -> &'static str {
@@ -51,7 +51,7 @@ impl FromStr for Strategy {
 
     fn from_str(text: &str) -> Result<Self> {
         let expected = "one of auto, rows, headwise, sequence, hybrid and data";
-        let known = Self::ALL.into_iter().find(|strategy| strategy.name() == text);
+        let known = Self::ALL.iter().copied().find(|strategy| strategy.name() == text);
         known.ok_or_else(|| Error::Parse { text: text.to_owned(), expected })
     }
 }
@@ -75,9 +75,11 @@ impl Work {
     /// Fails if `strategy` is for the other kind of work, naming those that are for this one.
     pub fn check(self, strategy: Strategy) -> Result<()> {
         use Strategy::*;
-        let (work, applicable) = match self {
-            Self::Attention { .. } => ("attention alone", [Auto, Rows, Headwise, Sequence, Hybrid]),
-            Self::Model => ("a model", [Auto, Headwise, Sequence, Hybrid, Data]),
+        let (work, applicable): (_, &[_]) = match self {
+            Self::Attention { .. } => {
+                ("attention alone", &[Auto, Rows, Headwise, Sequence, Hybrid])
+            }
+            Self::Model => ("a model", &[Auto, Headwise, Sequence, Hybrid, Data]),
         };
         applicable.contains(&strategy).then_some(()).ok_or(Error::Inapplicable {
             strategy,

@@ -270,7 +270,7 @@ prop_compose! {
         ranks in Just(ranks),
         weights in prop::option::of(prop::collection::vec(0..4_u8, ranks)),
         spans in prop::sample::select(Vec::from_iter((1..=ranks).filter(|spans| ranks % spans == 0))),
-        algorithm in prop::sample::select(&Algorithm::ALL[..]),
+        algorithm in prop::sample::select(Algorithm::ALL),
         order in any::<bool>().prop_map(|by_head| if by_head { Order::HeadMajor } else { Order::TokenMajor }),
     ) -> Setup {
         let mut split = Split::new(strategy);

@@ -1,12 +1,11 @@
 //! The cost model: its arithmetic against sums done by hand, and its choices.
 
-use headspan_attention::{Heads, Mask};
+use headspan_attention::{Algorithm, Heads, Mask};
 use headspan_parallel::cost::{
-    Algorithm, AttentionWork, Ceiling, Link, Machine, ModelWork, Placement, Prediction, Request,
-    Weights, Workload,
+    AttentionWork, Ceiling, Link, Machine, ModelWork, Placement, Prediction, Request, Weights,
+    Workload,
 };
 use headspan_parallel::{Partition, Split, Strategy, Work};
-use headspan_tensor::DType;
 use proptest::prelude::*;
 
 const GIGABIT: Link = Link { latency_us: 60.0, gb_per_s: 0.12 };
@@ -22,15 +21,15 @@ fn cluster(nodes: usize, cores: usize) -> Machine {
 }
 
 fn model(batch: usize, prompt: usize, decode: usize) -> Workload {
-    Workload::model(ModelWork {
-        request: Request { batch, prompt, decode },
-        ..ModelWork::default()
-    })
+    let mut work = ModelWork::default();
+    work.request = Request::new(batch, prompt, decode);
+    Workload::model(work)
 }
 
 fn attention(kv_heads: usize, queries: usize, keys: usize, mask: Mask) -> Workload {
-    let heads = Heads::new(kv_heads, kv_heads, 128);
-    Workload::attention(AttentionWork { heads, batch: 1, queries, keys, dtype: DType::F32, mask })
+    let mut work = AttentionWork::new(Heads::new(kv_heads, kv_heads, 128), queries, keys);
+    work.mask = mask;
+    Workload::attention(work)
 }
 
 fn predict(workload: &Workload, strategy: Strategy, machine: &Machine, ranks: usize) -> Prediction {
@@ -189,9 +188,9 @@ proptest! {
         causal: bool,
     ) {
         let (machine, mask) = (cluster(nodes, cores), if causal { Mask::causal() } else { Mask::none() });
-        let request = Request { batch, prompt: first, decode: second };
-        let q8 = Workload::model(ModelWork { request, weights: Weights::Q8, ..ModelWork::default() });
-        for workload in [q8, attention(kv_heads, first, second, mask)] {
+        let mut q8 = ModelWork::default();
+        (q8.request, q8.weights) = (Request::new(batch, first, second), Weights::Q8);
+        for workload in [Workload::model(q8), attention(kv_heads, first, second, mask)] {
             for each in workload.compare(&machine, Placement::spread(&machine, ranks, None)).unwrap() {
                 prop_assert!((0.0..f64::INFINITY).contains(&each.seconds()), "{each:?}");
                 prop_assert!(0.0 < each.process_bytes && each.process_bytes <= each.node_bytes);

@@ -11,7 +11,7 @@ use crate::weights::Weights;
 use crate::{Config, Result};
 
 /// A step's inputs and activations, each `[tokens, width]`.
-pub(crate) struct Activations<'a, D: Device> {
+pub(crate) struct Tensors<'a, D: Device> {
     pub(crate) tokens: &'a D::Slice<u32>,
     pub(crate) angles: &'a D::Slice<f32>,
     pub(crate) residual: &'a mut D::Slice<f32>,
@@ -30,10 +30,9 @@ pub(crate) fn forward<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>>(
     weights: &Weights<D, O>,
     ops: &mut O,
     step: &mut Step<D, A, C>,
-    activations: Activations<D>,
+    activations: Tensors<D>,
 ) -> Result<()> {
-    let Activations { tokens, angles, residual, update, normed, qkv, attended, gated } =
-        activations;
+    let Tensors { tokens, angles, residual, update, normed, qkv, attended, gated } = activations;
     let Config { hidden, intermediate, head_dim: dim, norm_epsilon: epsilon, .. } = *config;
     let (query_heads, kv_heads) = (step.heads().query, step.heads().kv);
     let norm = |weight| Norm::<D> { weight, epsilon };

@@ -1,4 +1,5 @@
 use std::collections::HashMap;
+use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
@@ -8,7 +9,7 @@ use headspan_ops::Ops;
 use headspan_parallel::{Chunk, Grid, Step, Strategy, Work};
 use headspan_tensor::{DType, Device, Slice};
 
-use crate::forward::{Activations, forward};
+use crate::forward::{Tensors, forward};
 use crate::readout::{Reader, Round};
 use crate::schedule::Schedule;
 use crate::weights::Weights;
@@ -76,6 +77,12 @@ impl Config {
             heads: Heads::new(self.heads, self.kv_heads, self.head_dim),
             dtype,
         }
+    }
+}
+
+impl<D: Device, O: Ops<D>, A: Attention<D>, C> fmt::Debug for Model<D, O, A, C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Model").field(&self.config).field(&self.step).finish()
     }
 }
 
@@ -276,7 +283,7 @@ impl<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>> Model<D, O, A, C> {
             part
         });
         let activations =
-            Activations::<D> { tokens, angles, residual, update, normed, qkv, attended, gated };
+            Tensors::<D> { tokens, angles, residual, update, normed, qkv, attended, gated };
         device.step(replay, || forward::<D, O, A, C>(config, weights, ops, step, activations))
     }
 }

@@ -16,6 +16,7 @@ const SLICE: usize = 32;
 
 /// What to bring back from a feed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Readout {
     /// Nothing: only the cache is filled.
     Nothing,
@@ -34,6 +35,7 @@ pub enum Readout {
 
 /// What the model expects after one token.
 #[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
 pub enum Prediction<'a> {
     /// One logit for each id.
     Logits(&'a [f32]),

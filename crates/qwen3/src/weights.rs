@@ -1,6 +1,7 @@
 //! One head group's share of the weights.
 
 use std::collections::HashMap;
+use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -160,6 +161,12 @@ pub struct SharedWeights<D: Device, O: Ops<D>> {
 impl<D: Device, O: Ops<D>> Default for SharedWeights<D, O> {
     fn default() -> Self {
         Self { by_head_group: Mutex::default() }
+    }
+}
+
+impl<D: Device, O: Ops<D>> fmt::Debug for SharedWeights<D, O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SharedWeights").finish_non_exhaustive()
     }
 }
 

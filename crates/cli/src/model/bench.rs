@@ -47,7 +47,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(mut args: Args) -> Result<()> {
     let (batch, prompt, decode) = (args.batch.get(), args.seq_len.get(), args.decode);
-    args.model.request = Request { batch, prompt, decode };
+    args.model.request = Request::new(batch, prompt, decode);
     let shape = Config::named(&args.model.model).map(ModelSource::Random);
     let source = shape.unwrap_or_else(|| args.model.source());
     let measure = |engine: &mut Engine, ()| {

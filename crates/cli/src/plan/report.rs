@@ -157,7 +157,7 @@ pub(super) fn describe(machine: &Machine) -> String {
 }
 
 fn recommendation(Row { prediction, algorithm, .. }: &Row) -> String {
-    let Placement { ranks, node_ranks, threads, processes } = prediction.placement;
+    let Placement { ranks, node_ranks, threads, processes, .. } = prediction.placement;
     let options = format!("--threads {threads} --attention-algo {algorithm}");
     if ranks == 1 {
         return format!("Recommended: one rank\n  headspan ... {options}");

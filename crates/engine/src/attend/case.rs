@@ -66,8 +66,9 @@ impl Shape {
             Precision::Bf16 => DType::Bf16,
             Precision::Int8 => DType::I8,
         };
-        let (heads, Self { batch, queries, keys, .. }) = (self.of_heads(), self);
-        Workload::attention(AttentionWork { heads, batch, queries, keys, dtype, mask })
+        let mut work = AttentionWork::new(self.of_heads(), self.queries, self.keys);
+        (work.batch, work.dtype, work.mask) = (self.batch, dtype, mask);
+        Workload::attention(work)
     }
 
     fn of_heads(self) -> Heads {

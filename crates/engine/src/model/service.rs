@@ -186,6 +186,7 @@ fn feed<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>>(
                 Prediction::Logits(logits) => {
                     candidates[feed].extend((0..).zip(logits.iter().copied()).map(candidate));
                 }
+                _ => {}
             })?;
             Ok(Answer::Candidates(candidates))
         }

@@ -1,10 +1,10 @@
 //! The cost of attention alone, from inputs on rank 0 to the whole result there.
 
-use headspan_attention::{Heads, Mask, Sequence};
+use headspan_attention::{Algorithm, Heads, Mask, Sequence};
 use headspan_tensor::DType;
 
+use super::Footprint;
 use super::hardware::{Attend, Cost, Hardware};
-use super::{Algorithm, Footprint};
 use crate::{Partition, Strategy};
 
 /// The queries at which a mask is looked at.
@@ -12,6 +12,7 @@ const SAMPLES: usize = 256;
 
 /// Attention on a batch of equally long sequences.
 #[derive(Debug, Clone)]
+#[non_exhaustive]
 pub struct AttentionWork {
     /// The heads and their widths.
     pub heads: Heads,
@@ -25,6 +26,13 @@ pub struct AttentionWork {
     pub dtype: DType,
     /// Which keys each query sees. Block-sparse and dense masks are costed as if they hid nothing.
     pub mask: Mask,
+}
+
+impl AttentionWork {
+    /// One unmasked sequence in f32.
+    pub fn new(heads: Heads, queries: usize, keys: usize) -> Self {
+        Self { heads, batch: 1, queries, keys, dtype: DType::F32, mask: Mask::none() }
+    }
 }
 
 /// A problem on the ranks of a partition.

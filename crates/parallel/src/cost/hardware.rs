@@ -3,9 +3,9 @@
 use std::iter::Sum;
 use std::ops::{Add, Mul};
 
-use headspan_attention::Heads;
+use headspan_attention::{Algorithm, Heads};
 
-use super::{Algorithm, Link, Machine, Placement};
+use super::{Link, Machine, Placement};
 use crate::GridShape;
 
 /// What a query costs besides its keys, counted in keys: laying it out, the masked part of its last
@@ -142,12 +142,12 @@ impl<'a> Hardware<'a> {
         let width = call.heads.key_dim as f64 + call.heads.value_dim as f64;
         let rows = call.queries * call.heads.group() as f64;
         let (rows, reached) = match call.algorithm {
-            Algorithm::OnlineSoftmax => (rows, efficiency.online_softmax),
             Algorithm::Standard => (rows.max(STANDARD_ROWS), efficiency.standard),
             Algorithm::Serial => {
                 let operations = 2.0 * width * call.groups * rows * call.seen;
                 return Cost::roofline(operations / efficiency.serial / self.flops_per_thread, 0.0);
             }
+            _ => (rows, efficiency.online_softmax),
         };
         let per_score =
             (2.0 * width + SOFTMAX_OPERATIONS) / (1.0 + SOFTMAX_OPERATIONS / (2.0 * STATED_WIDTH));

@@ -11,9 +11,9 @@
 //!
 //! let mut machine = Machine::default();
 //! machine.between_nodes = Link { latency_us: 100.0, gb_per_s: 0.12 };
-//! let request = Request { batch: 1, prompt: 4096, decode: 16 };
-//! let workload = Workload::model(ModelWork { request, ..ModelWork::default() });
-//! let two_nodes = Placement { ranks: 2, node_ranks: 1, threads: 1, processes: true };
+//! let mut work = ModelWork::default();
+//! work.request = Request::new(1, 4096, 16);
+//! let (workload, two_nodes) = (Workload::model(work), Placement::new(2, 1, 1));
 //!
 //! let split = workload.resolve(&Split::default(), &machine, two_nodes);
 //! assert_eq!(split.strategy, Strategy::Sequence);
@@ -24,8 +24,7 @@ mod hardware;
 mod machine;
 mod model;
 
-use headspan_attention::{Heads, Mask};
-use headspan_tensor::DType;
+use headspan_attention::{Algorithm, Heads};
 
 pub use self::attention::AttentionWork;
 use self::attention::Shards;
@@ -43,21 +42,9 @@ pub const MARGIN: f64 = 0.03;
 /// What a process holds before it has any data: its code, stacks and scratch.
 const PROCESS_BYTES: f64 = 16e6;
 
-/// The kernel, by the name of its [`Efficiency`].
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Algorithm {
-    /// The flash kernel.
-    #[default]
-    OnlineSoftmax,
-    /// Three passes over the scores.
-    Standard,
-    /// The reference, on one thread.
-    Serial,
-}
-
 /// Where ranks run. Neighbouring ranks share a node.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Placement {
     /// The ranks on all nodes.
     pub ranks: usize,
@@ -70,6 +57,11 @@ pub struct Placement {
 }
 
 impl Placement {
+    /// Ranks that are processes only if they are on several nodes.
+    pub const fn new(ranks: usize, node_ranks: usize, threads: usize) -> Self {
+        Self { ranks, node_ranks, threads, processes: ranks > node_ranks }
+    }
+
     /// Spreads `ranks` over the machine's nodes. Without `threads` they divide each node's cores.
     pub fn spread(machine: &Machine, ranks: usize, threads: Option<usize>) -> Self {
         let node_ranks = ranks.div_ceil(machine.nodes.max(1)).max(1);
@@ -165,14 +157,11 @@ impl Workload {
         const FEWEST_KEYS: usize = 4096;
         match work {
             Work::Model => Self::model(ModelWork::default()),
-            Work::Attention { kv_heads, queries } => Self::attention(AttentionWork {
-                heads: Heads::new(kv_heads, kv_heads, 128),
-                batch: 1,
+            Work::Attention { kv_heads, queries } => Self::attention(AttentionWork::new(
+                Heads::new(kv_heads, kv_heads, 128),
                 queries,
-                keys: queries.max(FEWEST_KEYS),
-                dtype: DType::F32,
-                mask: Mask::none(),
-            }),
+                queries.max(FEWEST_KEYS),
+            )),
         }
     }
 

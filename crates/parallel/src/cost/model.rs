@@ -3,11 +3,11 @@
 
 use std::ops::Range;
 
-use headspan_attention::{CacheShape, Heads};
+use headspan_attention::{Algorithm, CacheShape, Heads};
 use headspan_tensor::DType;
 
+use super::Footprint;
 use super::hardware::{Attend, Cost, Group, Hardware};
-use super::{Algorithm, Footprint};
 use crate::{Chunk, GridShape, Partition, StepLayout, Strategy};
 
 /// Longer prompts and replies, which no model takes, are costed as this long.
@@ -46,6 +46,7 @@ impl Weights {
 
 /// What a model is asked to do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Request {
     /// Prompts that run together.
     pub batch: usize,
@@ -53,6 +54,13 @@ pub struct Request {
     pub prompt: usize,
     /// The tokens to decode after each.
     pub decode: usize,
+}
+
+impl Request {
+    /// `batch` prompts of `prompt` tokens, and `decode` tokens after each.
+    pub const fn new(batch: usize, prompt: usize, decode: usize) -> Self {
+        Self { batch, prompt, decode }
+    }
 }
 
 impl Default for Request {
@@ -64,6 +72,7 @@ impl Default for Request {
 
 /// A decoder with a gated feed-forward block, and a request for it.
 #[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
 pub struct ModelWork {
     /// Its layers, its heads and the type of its cache.
     pub cache: CacheShape,

@@ -7,6 +7,7 @@
 mod attend;
 mod columns;
 
+use std::fmt;
 use std::ops::Range;
 
 use headspan_attention::{Attention, CacheShape, Heads, Mask, Positions, Problem, Sequence};
@@ -28,6 +29,7 @@ pub struct Chunk {
 
 /// How the spans share a step.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum StepLayout {
     /// Each span takes its own tokens through the layers, and keys and values go round a ring.
     /// With one span, that is every token and no ring.
@@ -86,6 +88,12 @@ pub struct Step<D: Device, A: Attention<D>, C> {
     problem: Problem,
     attender: Attender<D, A>,
     columns: Columns<D>,
+}
+
+impl<D: Device, A: Attention<D>, C> fmt::Debug for Step<D, A, C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Step(rank {} of {:?})", self.grid.rank(), self.grid.partition())
+    }
 }
 
 impl<D: Device, A: Attention<D>, C: Comm<D>> Step<D, A, C> {

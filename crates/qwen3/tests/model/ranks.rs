@@ -37,6 +37,7 @@ fn conversation(model: &mut Model, prompts: &[usize]) -> Vec<f32> {
         let deliver = |feed: usize, _, prediction: Prediction| match prediction {
             Prediction::Logits(logits) => last[feed] = logits.to_vec(),
             Prediction::Top(candidates) => top[feed] = candidates.to_vec(),
+            other => panic!("{other:?} was not asked for"),
         };
         model.feed(&feeds, readout, deliver).unwrap();
         (0..feeds.len()).for_each(|sequence| model.truncate(sequence, model.len(sequence) - 2));

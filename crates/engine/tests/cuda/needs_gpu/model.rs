@@ -71,7 +71,7 @@ impl Fixture {
         for tokens in [prompt].into_iter().chain(rest.chunks(1)) {
             let deliver = |_, _, prediction: Prediction| match prediction {
                 Prediction::Logits(logits) => all.extend(logits),
-                Prediction::Top(_) => panic!("logits were asked for"),
+                _ => panic!("logits were asked for"),
             };
             model.feed(&[Feed { sequence: 0, tokens }], Readout::All, deliver).unwrap();
         }
