@@ -6,6 +6,9 @@ use rand::Rng;
 
 use crate::{Candidate, Error, TextFiles, Wanted};
 
+/// So few candidates are sorted as quickly as they are bisected.
+const SORTED: usize = 64;
+
 /// How to choose tokens. What is `None` comes from the model's `generation_config.json`, and a
 /// model that is greedy by default samples once any of these is set.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -81,14 +84,26 @@ fn keep_top(candidates: &mut Vec<Candidate>, k: usize) {
     candidates.sort_unstable_by(likeliest_first);
 }
 
+/// Keeps the fewest of the likeliest that have `top_p` of the weight. Sorting all would take far
+/// longer than bisecting for the last of them.
 fn keep_nucleus(weighted: &mut Vec<Candidate>, top_p: f64) {
     let total = mass(weighted);
-    // Tokens this unlikely cannot outweigh the part that is cut, even all together. Dropping them
-    // first spares a sort of the whole vocabulary.
+    // Tokens this unlikely cannot outweigh the part that is cut, even all together.
     let negligible = (1.0 - top_p) * total / weighted.len() as f64;
     weighted.retain(|candidate| f64::from(candidate.logit) >= negligible);
-    weighted.sort_unstable_by(likeliest_first);
-    weighted.truncate(reaching(weighted, top_p * total) + 1);
+    let mut lacking = top_p * total;
+    // All before `start` are in the nucleus, and none from `end` on.
+    let (mut start, mut end) = (0, weighted.len());
+    while end - start > SORTED {
+        let middle = start.midpoint(end);
+        weighted[start..end].select_nth_unstable_by(middle - start, likeliest_first);
+        match mass(&weighted[start..middle]) {
+            likelier if likelier < lacking => (start, lacking) = (middle, lacking - likelier),
+            _ => end = middle,
+        }
+    }
+    weighted[start..end].sort_unstable_by(likeliest_first);
+    weighted.truncate(end.min(start + reaching(&weighted[start..end], lacking) + 1));
 }
 
 fn mass(weighted: &[Candidate]) -> f64 {
@@ -111,6 +126,21 @@ mod tests {
     use rand::rngs::SmallRng;
 
     use super::*;
+
+    #[test]
+    fn the_nucleus_is_the_one_that_a_sort_finds() {
+        let mut rng = SmallRng::seed_from_u64(1);
+        for top_p in [0.0, 0.01, 0.5, 0.95, 0.9999] {
+            // Few distinct weights, so that there are ties and every sum is exact.
+            let weight = |id| Candidate { id, logit: rng.random_range(0..9u8).into() };
+            let mut sorted: Vec<_> = (0..3000).map(weight).collect();
+            let mut nucleus = sorted.clone();
+            keep_nucleus(&mut nucleus, top_p);
+            nucleus.sort_by(likeliest_first);
+            sorted.sort_by(likeliest_first);
+            assert_eq!(nucleus, sorted[..=reaching(&sorted, top_p * mass(&sorted))]);
+        }
+    }
 
     #[test]
     fn tokens_are_drawn_with_the_probabilities_that_the_options_leave() {
