@@ -151,7 +151,7 @@ impl DownloadBar {
         self.0.take_if(|bar| bar.message() != progress.file);
         let bar = self.0.get_or_insert_with(|| {
             let template = "{msg} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
-            let bar = progress.total.map_or_else(ProgressBar::no_length, ProgressBar::new);
+            let bar = ProgressBar::new(progress.total);
             if bar.is_hidden() {
                 output::note(format_args!("downloading {}", progress.file));
             }

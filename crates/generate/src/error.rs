@@ -1,12 +1,21 @@
+use std::io;
 use std::path::{Path, PathBuf};
 
 /// What generating text can fail at.
-#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// One of the model's files is unreadable or damaged.
-    #[error("cannot read {}: {reason}", path.display())]
-    File {
+    /// One of the model's files could not be read.
+    #[error("cannot read {}: {cause}", path.display())]
+    Read {
+        /// The file.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// One of the model's files is not in its format.
+    #[error("{} is damaged: {reason}", path.display())]
+    Damaged {
         /// The file.
         path: PathBuf,
         /// What is wrong.
@@ -19,11 +28,17 @@ pub enum Error {
     #[error("the model has no chat template, so it takes only raw text")]
     NoTemplate,
     /// The tokenizer failed.
-    #[error("the tokenizer failed: {0}")]
-    Tokenizer(String),
-    /// The chat template is wrong, refused the messages, or ran for too long.
-    #[error("the chat template failed: {0}")]
-    Template(String),
+    #[error("the tokenizer failed: {reason}")]
+    Tokenizer {
+        /// What went wrong.
+        reason: String,
+    },
+    /// The chat template is wrong, refused the messages, or went past its limits.
+    #[error("the chat template failed: {reason}")]
+    Template {
+        /// What went wrong.
+        reason: String,
+    },
     /// An option is out of its range.
     #[error("{option} must be {expected}, not {value}")]
     Option {
@@ -38,10 +53,10 @@ pub enum Error {
     #[error("the prompt is empty")]
     EmptyPrompt,
     /// A token id is not one of the model's.
-    #[error("the token id {id} is past the vocabulary of {vocabulary}")]
+    #[error("the token id {token} is past the vocabulary of {vocabulary}")]
     Token {
         /// The id.
-        id: u32,
+        token: u32,
         /// The number of ids.
         vocabulary: usize,
     },
@@ -53,13 +68,25 @@ pub enum Error {
         /// The most that fit.
         context: usize,
     },
+    /// A prompt is so far from fitting that its tokens were not counted to the end.
+    #[error("the prompt has {bytes} bytes, far more than fit the context of {context} tokens")]
+    FarTooLong {
+        /// The length of the prompt's text.
+        bytes: usize,
+        /// The most tokens that fit.
+        context: usize,
+    },
     /// The model gave nothing to sample from.
     #[error("the model's logits are not finite: its weights are damaged or a value overflowed")]
     NotFinite,
 }
 
 impl Error {
-    pub(crate) fn file(path: &Path, reason: impl ToString) -> Self {
-        Self::File { path: path.into(), reason: reason.to_string() }
+    pub(crate) fn damaged(path: &Path, reason: impl ToString) -> Self {
+        Self::Damaged { path: path.into(), reason: reason.to_string() }
+    }
+
+    pub(crate) fn template(reason: impl ToString) -> Self {
+        Self::Template { reason: reason.to_string() }
     }
 }

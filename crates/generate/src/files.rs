@@ -1,20 +1,15 @@
 //! The files of a model's folder that are about text.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::fs;
 use std::path::Path;
 
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::{ChatTemplate, Error, Sampling, Tokenizer};
-
-/// The largest tokenizers have about 35 MB.
-const MAX_FILE_BYTES: u64 = 256 << 20;
+use crate::{ChatTemplate, Error, Sampling, Tokenizer, read};
 
 /// What `transformers` keeps when a model samples and does not say.
-const DEFAULT_TOP_K: usize = 50;
+const DEFAULT_TOP_K: i64 = 50;
 
 /// A model's tokenizer, chat template and defaults. The default has none, and serves token ids.
 #[derive(Debug, Default)]
@@ -34,7 +29,8 @@ struct GenerationConfig {
     eos_token_id: Option<Ids>,
     do_sample: Option<bool>,
     temperature: Option<f32>,
-    top_k: Option<usize>,
+    /// Some files say -1 for all.
+    top_k: Option<i64>,
     top_p: Option<f32>,
     repetition_penalty: Option<f32>,
 }
@@ -50,13 +46,17 @@ impl TextFiles {
     /// Reads what the folder has of them. A file that is there and damaged is an error.
     pub fn read(folder: impl AsRef<Path>) -> Result<Self, Error> {
         let folder = folder.as_ref();
+        fs::metadata(folder).map_err(|cause| Error::Read { path: folder.into(), cause })?;
         let tokenizer = Tokenizer::read(folder)?;
-        let special = special_tokens(folder)?;
+        let object = |file| read::json(&folder.join(file)).map(Option::unwrap_or_default);
+        let (legacy, settings): (Map<_, _>, Map<_, _>) =
+            (object("special_tokens_map.json")?, object("tokenizer_config.json")?);
+        let special: Map<_, _> = legacy.iter().chain(&settings).filter_map(special_token).collect();
         let mut end_ids = Vec::new();
         let mut defaults = GenerationConfig::default();
         // Each file may list an end that the others do not.
         for file in ["config.json", "generation_config.json"] {
-            defaults = read_json(&folder.join(file))?.unwrap_or(defaults);
+            defaults = read::json(&folder.join(file))?.unwrap_or(defaults);
             match defaults.eos_token_id.take() {
                 Some(Ids::One(id)) => end_ids.push(id),
                 Some(Ids::Many(ids)) => end_ids.extend(ids),
@@ -70,16 +70,16 @@ impl TextFiles {
         if defaults.repetition_penalty.is_some_and(|penalty| penalty != 1.0) {
             tracing::warn!("the model's `repetition_penalty` is not applied");
         }
+        let samples = defaults.do_sample == Some(true);
+        let top_k = defaults.top_k.or(samples.then_some(DEFAULT_TOP_K));
         Ok(Self {
             tokenizer,
-            template: ChatTemplate::read(folder)?,
+            template: ChatTemplate::read(folder, settings.get("chat_template"), special)?,
             end_ids,
-            samples: defaults.do_sample == Some(true),
+            samples,
             sampling: Sampling {
                 temperature: defaults.temperature,
-                top_k: defaults
-                    .top_k
-                    .or(defaults.do_sample.filter(|&on| on).and(Some(DEFAULT_TOP_K))),
+                top_k: top_k.and_then(|k| k.try_into().ok()),
                 top_p: defaults.top_p,
             },
         })
@@ -96,40 +96,8 @@ impl TextFiles {
     }
 }
 
-/// The text of `bos_token`, `eos_token` and the like, by those names.
-pub(crate) fn special_tokens(folder: &Path) -> Result<Map<String, Value>, Error> {
-    let mut tokens = Map::new();
-    for file in ["special_tokens_map.json", "tokenizer_config.json"] {
-        let fields: Map<String, Value> = read_json(&folder.join(file))?.unwrap_or_default();
-        for (name, token) in fields.iter().filter(|(name, _)| name.ends_with("_token")) {
-            if let Some(text) = token.get("content").unwrap_or(token).as_str() {
-                tokens.insert(name.clone(), text.into());
-            }
-        }
-    }
-    Ok(tokens)
-}
-
-pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
-    let parse = |text: String| serde_json::from_str(&text).map_err(|e| Error::file(path, e));
-    read_text(path)?.map(parse).transpose()
-}
-
-/// Reads UTF-8, or whatever a byte-order mark says. An absent file gives `None`.
-pub(crate) fn read_text(path: &Path) -> Result<Option<String>, Error> {
-    let mut bytes = Vec::new();
-    match File::open(path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_symlink() => Ok(None),
-        Err(error) => Err(Error::file(path, error)),
-        Ok(len) if len as u64 == MAX_FILE_BYTES => {
-            Err(Error::file(path, format!("it is over {} MiB", MAX_FILE_BYTES >> 20)))
-        }
-        Ok(_) if bytes.starts_with(b"version https://git-lfs") => {
-            Err(Error::file(path, "it is a Git LFS pointer: fetch it with `git lfs pull`"))
-        }
-        Ok(_) => match encoding_rs::UTF_8.decode(&bytes) {
-            (text, _, false) => Ok(Some(text.into_owned())),
-            (_, encoding, true) => Err(Error::file(path, format!("it is not {}", encoding.name()))),
-        },
-    }
+/// The name and text of a field such as `bos_token`, which older files write as an object.
+fn special_token((name, token): (&String, &Value)) -> Option<(String, Value)> {
+    let text = token.get("content").unwrap_or(token);
+    (name.ends_with("_token") && text.is_string()).then(|| (name.clone(), text.clone()))
 }

@@ -44,10 +44,12 @@ pub struct Reply {
     pub decode_time: Duration,
 }
 
-/// Progress on the reply to the prompt with this index.
+/// Progress on the reply to one prompt.
 #[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
 pub enum Event {
     /// One more token.
+    #[non_exhaustive]
     Token {
         /// The prompt's index.
         prompt: usize,
@@ -57,12 +59,22 @@ pub enum Event {
         text: String,
     },
     /// The reply has ended.
+    #[non_exhaustive]
     Done {
         /// The prompt's index.
         prompt: usize,
         /// All of it.
         reply: Reply,
     },
+}
+
+impl Event {
+    /// The index of the prompt that this is about.
+    pub const fn prompt(&self) -> usize {
+        match *self {
+            Self::Token { prompt, .. } | Self::Done { prompt, .. } => prompt,
+        }
+    }
 }
 
 /// Replies in the making, as an iterator of events. Work is done only on demand, so dropping it

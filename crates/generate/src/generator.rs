@@ -1,6 +1,7 @@
 //! From prompts and options to a running generation.
 
 use crate::generation::Generation;
+use crate::tokenizer::Transcript;
 use crate::{Error, Message, Model, Role, Sampling, TextFiles};
 
 /// What a reply follows.
@@ -31,7 +32,7 @@ pub struct Options {
     /// How tokens are chosen.
     pub sampling: Sampling,
     /// Makes sampling repeat. A prompt's reply does not depend on the other prompts of its batch,
-    /// except that copies of one prompt are sampled independently.
+    /// except that copies of one prompt are sampled independently. Another release may draw others.
     pub seed: Option<u64>,
     /// A reply ends just before the first of these.
     pub stop: Vec<String>,
@@ -46,12 +47,13 @@ pub struct Generator<M> {
     pub(crate) files: TextFiles,
     /// The tokens in each sequence that has been used.
     pub(crate) cached: Vec<Vec<u32>>,
+    transcript: Transcript,
 }
 
 impl<M: Model> Generator<M> {
     /// Takes a model whose sequences are empty.
     pub fn new(model: M, files: TextFiles) -> Self {
-        Self { model, files, cached: Vec::new() }
+        Self { model, files, cached: Vec::new(), transcript: Transcript::default() }
     }
 
     /// Starts replies to a batch of prompts, from empty caches.
@@ -75,7 +77,7 @@ impl<M: Model> Generator<M> {
         messages: &[Message],
         options: &Options,
     ) -> Result<Generation<'_, M>, M::Error> {
-        let prompt = self.tokens(&Prompt::Chat(messages.to_vec()), options)?;
+        let prompt = self.chat_tokens(messages, options)?;
         // The last token is computed in any case, for its logits.
         let reusable = &prompt[..prompt.len() - 1];
         let cached = self.cached.first().into_iter().flatten();
@@ -107,17 +109,24 @@ impl<M: Model> Generator<M> {
         Ok(())
     }
 
-    fn tokens(&self, prompt: &Prompt, options: &Options) -> Result<Vec<u32>, Error> {
+    fn tokens(&mut self, prompt: &Prompt, options: &Options) -> Result<Vec<u32>, Error> {
+        let limits = self.model.limits();
         let tokens = match prompt {
+            Prompt::Chat(messages) => return self.chat_tokens(messages, options),
             Prompt::Tokens(tokens) => tokens.clone(),
-            Prompt::Raw(text) => self.files.tokenizer()?.encode(text)?,
-            Prompt::Chat(messages) => {
+            Prompt::Raw(text) => {
                 let tokenizer = self.files.tokenizer()?;
-                let text = self.files.template()?.render(messages, options.thinking)?;
-                tokenizer.encode_with(&text, false)?
+                tokenizer.check_size(text, 0, limits.context)?;
+                tokenizer.encode(text)?
             }
         };
-        self.model.limits().check(&tokens)?;
-        Ok(tokens)
+        limits.check(&tokens).map(|()| tokens)
+    }
+
+    fn chat_tokens(&mut self, messages: &[Message], options: &Options) -> Result<Vec<u32>, Error> {
+        let (tokenizer, limits) = (self.files.tokenizer()?, self.model.limits());
+        let text = self.files.template()?.render(messages, options)?;
+        let tokens = self.transcript.update(text, tokenizer, limits.context)?;
+        limits.check(tokens).map(|()| tokens.to_vec())
     }
 }

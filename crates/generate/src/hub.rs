@@ -1,32 +1,24 @@
 //! Downloads from the Hugging Face hub, into the cache that its Python library also uses.
 //!
-//! In that cache `models--OWNER--NAME/refs/REVISION` names a commit, `snapshots/COMMIT/FILE` links
-//! to `blobs/ETAG`, and `.no_exist/COMMIT/FILE` records a file that the commit lacks. A model that
-//! is whole in the cache is used as it is, with no request.
+//! A model that is whole in the cache is used as it is, with no request.
+//!
+//! ```no_run
+//! use headspan_generate::{TextFiles, hub::Hub};
+//!
+//! let folder = Hub::from_env().fetch("Qwen/Qwen3-0.6B", "main", &mut |_progress| ())?;
+//! let tokens = TextFiles::read(folder)?.tokenizer()?.encode("Hello")?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod client;
 mod download;
+mod snapshot;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fmt, fs, io};
 
-use serde::Deserialize;
-
-use crate::files;
-use client::Client;
-
-const CONFIG: &str = "config.json";
-const WEIGHTS: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
-const TEXT_FILES: [&str; 5] = [
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "tokenizer.json",
-];
+use snapshot::{CONFIG, Repository, Snapshot, TEXT_FILES};
 
 /// Where models come from, and where they are kept.
 #[derive(Clone)]
@@ -52,8 +44,8 @@ pub struct Progress<'a> {
     pub file: &'a str,
     /// The bytes that are here.
     pub done: u64,
-    /// Its size, if the server says.
-    pub total: Option<u64>,
+    /// Its size.
+    pub total: u64,
 }
 
 /// Why a model could not be fetched.
@@ -64,7 +56,7 @@ pub enum HubError {
     #[error("`{0}` is not a valid name on the hub")]
     Name(String),
     /// A file is needed, and downloads are off.
-    #[error("{0} is not in the cache, and HF_HUB_OFFLINE is set")]
+    #[error("{0} is not in the cache, or not all of it, and HF_HUB_OFFLINE is set")]
     Offline(String),
     /// The repository, the revision or a necessary file does not exist.
     #[error("the hub has no {0}")]
@@ -99,7 +91,7 @@ pub enum HubError {
 }
 
 impl Hub {
-    /// The hub that the environment describes.
+    /// The hub that the environment describes. Set the fields for another.
     pub fn from_env() -> Self {
         let var = |name| env::var(name).ok().filter(|value| !value.is_empty());
         let user = env::home_dir().unwrap_or_default();
@@ -124,53 +116,46 @@ impl Hub {
 
     /// Gives the folder of a model's configuration, tokenizer and safetensors weights, after
     /// downloading what the cache lacks. `revision` is a branch, a tag or a commit.
-    ///
-    /// `accept` sees the path of `config.json` before any weights are downloaded, and may refuse.
-    pub fn fetch<E: From<HubError>>(
+    pub fn fetch(
         &self,
         name: &str,
         revision: &str,
-        accept: impl FnOnce(&Path) -> Result<(), E>,
         progress: &mut dyn FnMut(Progress<'_>),
-    ) -> Result<PathBuf, E> {
-        check_name(name)?;
-        check_name(revision)?;
-        let root = self.cache.join(format!("models--{}", name.replace('/', "--")));
-        let reference = root.join("refs").join(revision);
-        let known = match is_commit(revision) {
-            true => Some(revision.to_owned()),
-            false => fs::read_to_string(&reference).ok().filter(|commit| is_commit(commit)),
+    ) -> Result<PathBuf, HubError> {
+        let repository = Repository::new(self, name)?;
+        let Some(cached) = repository.cached(revision)?.filter(Snapshot::has_weights) else {
+            let snapshot = repository.ask(revision)?;
+            snapshot.require(CONFIG, progress)?;
+            // The weights come last, so a snapshot of ours that has them is whole.
+            snapshot.fetch_text_files(progress)?;
+            snapshot.fetch_weights(progress)?;
+            snapshot.record_as(revision)?;
+            return Ok(snapshot.folder());
         };
-        let cached = known.map(|commit| Snapshot { name, root: &root, commit });
         // Another program may have fetched the model without asking for every optional file.
-        let usable = cached.filter(|cached| cached.is_usable());
-        let (snapshot, mut source) = match usable {
-            Some(cached) if self.offline || cached.is_settled() => return Ok(cached.folder()),
-            None if self.offline => return Err(HubError::Offline(name.into()).into()),
-            usable => {
-                let client = Client::new(self, name);
-                match (client.commit(revision, CONFIG), usable) {
-                    (Ok(commit), _) => (Snapshot { name, root: &root, commit }, (client, progress)),
-                    (Err(_), Some(cached)) => return Ok(cached.folder()),
-                    (Err(error), None) => return Err(error.into()),
-                }
+        if !self.offline && !TEXT_FILES.iter().all(|file| cached.knows(file)) {
+            let same = repository.ask(&cached.commit);
+            if let Err(error) = same.and_then(|same| same.fetch_text_files(progress)) {
+                tracing::warn!(
+                    "using the cache as it is, which HF_HUB_OFFLINE=1 does at once: {error}"
+                );
             }
+        }
+        Ok(cached.folder())
+    }
+
+    /// Gives the path of a model's `config.json`, and downloads nothing else. With it, a program
+    /// can refuse a model before it fetches the weights.
+    pub fn fetch_config(&self, name: &str, revision: &str) -> Result<PathBuf, HubError> {
+        let repository = Repository::new(self, name)?;
+        let snapshot = match repository.cached(revision)? {
+            Some(cached) if cached.has_weights() => cached,
+            // A configuration that was refused may have been mended since.
+            cached => repository.ask(revision).or_else(|error| cached.ok_or(error))?,
         };
-        snapshot.require(CONFIG, &mut source)?;
-        accept(&snapshot.folder().join(CONFIG))?;
-        for file in TEXT_FILES {
-            snapshot.fetch(file, &mut source)?;
-        }
-        if !snapshot.fetch(WEIGHTS, &mut source)? {
-            if !snapshot.fetch(INDEX, &mut source)? {
-                return Err(HubError::NotFound(format!("safetensors weights in {name}")).into());
-            }
-            snapshot.shards()?.iter().try_for_each(|shard| snapshot.require(shard, &mut source))?;
-        }
-        if revision != snapshot.commit {
-            download::write(&reference, &snapshot.commit)?;
-        }
-        Ok(snapshot.folder())
+        snapshot.require(CONFIG, &mut |_| ())?;
+        snapshot.record_as(revision)?;
+        Ok(snapshot.folder().join(CONFIG))
     }
 }
 
@@ -179,74 +164,6 @@ impl fmt::Debug for Hub {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut hub = f.debug_struct("Hub");
         hub.field("endpoint", &self.endpoint).field("cache", &self.cache).finish_non_exhaustive()
-    }
-}
-
-type Source<'a> = (Client, &'a mut dyn FnMut(Progress<'_>));
-
-/// One commit of a repository, in the cache.
-struct Snapshot<'a> {
-    name: &'a str,
-    root: &'a Path,
-    commit: String,
-}
-
-impl Snapshot<'_> {
-    fn folder(&self) -> PathBuf {
-        self.root.join("snapshots").join(&self.commit)
-    }
-
-    fn absence_mark(&self, file: &str) -> PathBuf {
-        self.root.join(".no_exist").join(&self.commit).join(file)
-    }
-
-    fn has(&self, file: &str) -> bool {
-        self.folder().join(file).exists()
-    }
-
-    fn is_usable(&self) -> bool {
-        let has_shards = || self.shards().is_ok_and(|shards| shards.iter().all(|s| self.has(s)));
-        self.has(CONFIG) && (self.has(WEIGHTS) || has_shards())
-    }
-
-    fn is_settled(&self) -> bool {
-        TEXT_FILES.iter().all(|file| self.has(file) || self.absence_mark(file).exists())
-    }
-
-    fn shards(&self) -> Result<BTreeSet<String>, HubError> {
-        #[derive(Default, Deserialize)]
-        struct Index {
-            weight_map: BTreeMap<String, String>,
-        }
-        let path = self.folder().join(INDEX);
-        match files::read_json::<Index>(&path) {
-            Ok(Some(index)) => Ok(index.weight_map.into_values().collect()),
-            Ok(None) => Err(HubError::Cache { path, cause: io::ErrorKind::NotFound.into() }),
-            Err(error) => Err(HubError::Cache { path, cause: io::Error::other(error) }),
-        }
-    }
-
-    /// Whether the commit has the file, which is then in the folder.
-    fn fetch(&self, file: &str, (client, progress): &mut Source<'_>) -> Result<bool, HubError> {
-        check_name(file)?;
-        if self.has(file) || self.absence_mark(file).exists() {
-            return Ok(self.has(file));
-        }
-        let Some(remote) = client.find(&self.commit, file)? else {
-            download::write(&self.absence_mark(file), "")?;
-            return Ok(false);
-        };
-        download::blob(client, &remote, self.root, &mut |done| {
-            progress(Progress { file, done, total: remote.size });
-        })?;
-        let blob = format!("{}blobs/{}", "../".repeat(file.split('/').count() + 1), remote.etag);
-        download::link(&self.folder().join(file), &blob)?;
-        Ok(true)
-    }
-
-    fn require(&self, file: &str, source: &mut Source<'_>) -> Result<(), HubError> {
-        let missing = || HubError::NotFound(format!("{file} in {}", self.name));
-        self.fetch(file, source)?.then_some(()).ok_or_else(missing)
     }
 }
 

@@ -7,6 +7,7 @@ mod generator;
 #[cfg(feature = "hub")]
 pub mod hub;
 mod model;
+mod read;
 mod sampling;
 mod stream;
 mod template;

@@ -37,7 +37,7 @@ impl Limits {
     pub fn check(&self, tokens: &[u32]) -> Result<(), Error> {
         let Self { vocabulary, context, .. } = *self;
         match tokens.iter().find(|&&id| id as usize >= vocabulary) {
-            Some(&id) => Err(Error::Token { id, vocabulary }),
+            Some(&token) => Err(Error::Token { token, vocabulary }),
             None if tokens.is_empty() => Err(Error::EmptyPrompt),
             None if tokens.len() > context => Err(Error::TooLong { tokens: tokens.len(), context }),
             None => Ok(()),
@@ -56,11 +56,19 @@ pub struct Feed<'a> {
 
 /// Which candidates sampling can use. A model need not return any others.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Wanted {
     /// Only ids below this have text.
     pub below: usize,
     /// Only this many with the highest logits, in any order, or else all.
     pub top: Option<usize>,
+}
+
+impl Wanted {
+    /// The `top` candidates, or else all, among the ids `below` a limit.
+    pub const fn new(below: usize, top: Option<usize>) -> Self {
+        Self { below, top }
+    }
 }
 
 /// A possible next token.

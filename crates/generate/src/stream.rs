@@ -7,7 +7,7 @@ use crate::{Error, Tokenizer};
 /// A character has at most this many bytes, and so spans at most this many tokens.
 const CHARACTER_TOKENS: usize = 4;
 
-/// Tokens that complete no character are let through after this many, to keep decoding linear.
+/// After this many tokens that end no character, all but the last is settled, to stay linear.
 const MAX_PENDING: usize = 64;
 
 /// Decodes the new tokens after the previous few, because a token's text may depend on what comes
@@ -15,6 +15,8 @@ const MAX_PENDING: usize = 64;
 #[derive(Debug, Default)]
 pub(crate) struct Decoder {
     previous: Vec<u32>,
+    /// What is settled of the text of `previous`.
+    settled: String,
     pending: Vec<u32>,
 }
 
@@ -22,8 +24,9 @@ impl Decoder {
     pub(crate) fn after(prompt: &[u32], tokenizer: &Tokenizer) -> Result<Self, Error> {
         for len in 1..=CHARACTER_TOKENS.min(prompt.len()) {
             let tail = &prompt[prompt.len() - len..];
-            if !tokenizer.decode(tail)?.contains(char::REPLACEMENT_CHARACTER) {
-                return Ok(Self { previous: tail.to_vec(), pending: Vec::new() });
+            let settled = tokenizer.decode(tail)?;
+            if !settled.contains(char::REPLACEMENT_CHARACTER) {
+                return Ok(Self { previous: tail.to_vec(), settled, pending: Vec::new() });
             }
         }
         Ok(Self::default())
@@ -37,17 +40,21 @@ impl Decoder {
         tokenizer: &Tokenizer,
     ) -> Result<String, Error> {
         self.pending.extend(token);
-        let before = tokenizer.decode(&self.previous)?;
         let both = tokenizer.decode(&[&self.previous[..], &self.pending].concat())?;
-        let text = match both.strip_prefix(&before) {
+        let mut text = match both.strip_prefix(&self.settled) {
             Some(text) => text.to_owned(),
             None => tokenizer.decode(&self.pending)?,
         };
-        let unsettled = text.is_empty() || text.ends_with(char::REPLACEMENT_CHARACTER);
-        if unsettled && !last && self.pending.len() < MAX_PENDING {
+        let is_split = !last && text.ends_with(char::REPLACEMENT_CHARACTER);
+        if (is_split || text.is_empty()) && self.pending.len() < MAX_PENDING {
             return Ok(String::new());
         }
         self.previous = mem::take(&mut self.pending);
+        self.settled = tokenizer.decode(&self.previous)?;
+        if is_split {
+            text.pop();
+            self.settled.pop();
+        }
         Ok(text)
     }
 }

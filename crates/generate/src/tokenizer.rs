@@ -1,9 +1,22 @@
 //! Between text and token ids.
 
+mod transcript;
+
 use std::fmt;
+use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
 
-use crate::{Error, files};
+use serde::de::IgnoredAny;
+
+use crate::{Error, read};
+pub(crate) use transcript::Transcript;
+
+/// The largest tokenizers have about 35 MB.
+const MAX_FILE_BYTES: u64 = 128 << 20;
+
+/// Encoding takes over a hundred times a text's size in memory. Of a prompt longer than this, a
+/// beginning is tried first.
+const FIRST_TRY_BYTES: usize = 1 << 20;
 
 /// A model's `tokenizer.json`.
 pub struct Tokenizer {
@@ -13,14 +26,18 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     /// Reads the folder's tokenizer, if it has one.
-    pub fn read(folder: impl AsRef<Path>) -> Result<Option<Self>, Error> {
-        let path = folder.as_ref().join("tokenizer.json");
-        let Some(text) = files::read_text(&path)? else { return Ok(None) };
-        // The tokenizers crate panics on some malformed JSON, so it sees only the well-formed.
-        serde_json::from_str::<serde::de::IgnoredAny>(&text).map_err(|e| Error::file(&path, e))?;
-        let mut inner: tokenizers::Tokenizer = text.parse().map_err(|e| Error::file(&path, e))?;
-        // Some files keep the padding and truncation that they were trained with.
-        inner.with_padding(None).with_truncation(None).map_err(failed)?;
+    pub(crate) fn read(folder: &Path) -> Result<Option<Self>, Error> {
+        let path = folder.join("tokenizer.json");
+        let Some(text) = read::text(&path, MAX_FILE_BYTES)? else { return Ok(None) };
+        // The tokenizers crate would answer a file that is cut off with a panic.
+        serde_json::from_str::<IgnoredAny>(&text).map_err(|error| Error::damaged(&path, error))?;
+        let inner = guarded(|| {
+            let mut inner: tokenizers::Tokenizer = text.parse()?;
+            // Some files keep the padding and truncation that they were trained with.
+            inner.with_padding(None).with_truncation(None)?;
+            Ok(inner)
+        });
+        let inner = inner.map_err(|error| Error::damaged(&path, error))?;
         let added = inner.get_added_vocabulary().get_added_tokens_decoder().keys();
         let vocabulary = added.fold(inner.get_vocab_size(false), |n, &id| n.max(id as usize + 1));
         Ok(Some(Self { inner, vocabulary }))
@@ -33,17 +50,24 @@ impl Tokenizer {
 
     /// The tokens of a text, after a beginning-of-sequence token if the model uses one.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
-        self.encode_with(text, true)
+        Ok(guarded(|| self.inner.encode_fast(text, true)).map_err(failed)?.get_ids().to_vec())
     }
 
     /// The text of some tokens, without the special ones.
     pub fn decode(&self, tokens: &[u32]) -> Result<String, Error> {
-        self.inner.decode(tokens, true).map_err(failed)
+        guarded(|| self.inner.decode(tokens, true)).map_err(failed)
     }
 
-    /// A chat template writes its own beginning of sequence, so it goes without `framing`.
-    pub(crate) fn encode_with(&self, text: &str, framing: bool) -> Result<Vec<u32>, Error> {
-        Ok(self.inner.encode_fast(text, framing).map_err(failed)?.get_ids().to_vec())
+    /// Fails if a mere beginning of `text[from..]` is twice too long for the context.
+    pub(crate) fn check_size(&self, text: &str, from: usize, context: usize) -> Result<(), Error> {
+        let (rest, mut len) = (&text[from..], FIRST_TRY_BYTES.max(context));
+        while len < rest.len() {
+            if self.encode(&rest[..rest.floor_char_boundary(len)])?.len() / 2 > context {
+                return Err(Error::FarTooLong { bytes: text.len(), context });
+            }
+            len *= 2;
+        }
+        Ok(())
     }
 
     pub(crate) fn special_id(&self, text: &str) -> Option<u32> {
@@ -58,6 +82,12 @@ impl fmt::Debug for Tokenizer {
     }
 }
 
+/// The tokenizers crate trusts its file, and panics where the parts of one do not fit together.
+fn guarded<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> tokenizers::Result<T> {
+    let unfit = |_| Err("the parts of the tokenizer do not fit together".into());
+    panic::catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(unfit)
+}
+
 fn failed(error: tokenizers::Error) -> Error {
-    Error::Tokenizer(error.to_string())
+    Error::Tokenizer { reason: error.to_string() }
 }

@@ -119,8 +119,11 @@ impl Checkpoint {
 
     /// Weights in bf16 that depend only on `seed`, their name and their place: matrices with a
     /// standard deviation of 0.02, and norms near 1. They take no memory and no time to speak of.
-    pub fn random(config: Config, seed: u64) -> Self {
-        Self { config, weights: Weights::Random(random::Random::new(seed)) }
+    ///
+    /// This fails if the fields of `config` were set to a shape that no model can have.
+    pub fn random(config: Config, seed: u64) -> Result<Self, ConfigError> {
+        config.check()?;
+        Ok(Self { config, weights: Weights::Random(random::Random::new(seed)) })
     }
 
     /// The model's shape.
@@ -148,7 +151,8 @@ impl Checkpoint {
             }
         };
         let (&width, outer) = shape.split_last().unwrap_or((&1, &[]));
-        let (rows, row_bytes) = (outer.iter().product(), width * dtype.size());
+        let rows = outer.iter().copied().fold(1, usize::saturating_mul);
+        let row_bytes = width.saturating_mul(dtype.size());
         Ok(Tensor { name: name.into(), dtype, rows, row_bytes, source })
     }
 }

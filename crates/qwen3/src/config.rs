@@ -1,18 +1,15 @@
 //! A model's shape, from `config.json` as `transformers` 4 and 5 write it.
 
+pub(crate) mod file;
 mod rope;
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 pub use rope::{Rope, RopeScaling};
-
-/// The largest JSON file that is read. The shard index of the largest models has 10 MB.
-const MAX_JSON_BYTES: u64 = 64 << 20;
 
 /// Limits far above any real model, under which no product of sizes overflows.
 const MAX_WIDTH: usize = 1 << 22;
@@ -72,8 +69,11 @@ pub enum ConfigError {
         cause: io::Error,
     },
     /// The text is not a JSON object.
-    #[error("config.json is not a JSON object: {0}")]
-    Syntax(String),
+    #[error("config.json is not a JSON object: {reason}")]
+    Syntax {
+        /// What is wrong, and where.
+        reason: String,
+    },
     /// A field that has no safe default is absent.
     #[error("config.json has no `{0}`")]
     Missing(&'static str),
@@ -101,15 +101,15 @@ impl Config {
     /// Reads a `config.json`.
     pub fn read(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
         let path = path.as_ref();
-        let text =
-            read_json_text(path).map_err(|cause| ConfigError::Read { path: path.into(), cause })?;
+        let text = file::read_json_text(path)
+            .map_err(|cause| ConfigError::Read { path: path.into(), cause })?;
         Self::from_json(&text)
     }
 
     /// Parses the text of a `config.json`.
     pub fn from_json(text: &str) -> Result<Self, ConfigError> {
-        let object =
-            serde_json::from_str(text).map_err(|error| ConfigError::Syntax(error.to_string()))?;
+        let object = serde_json::from_str(text)
+            .map_err(|error| ConfigError::Syntax { reason: error.to_string() })?;
         let fields = Fields(&object);
         let is_qwen3 = is_qwen3(fields)?;
         refuse_other_features(fields)?;
@@ -120,16 +120,9 @@ impl Config {
         let kv_heads = fields.optional_size("num_key_value_heads", MAX_COUNT)?.unwrap_or(heads);
         let head_dim = fields.optional_size("head_dim", MAX_COUNT)?;
         let head_dim = head_dim.unwrap_or(if is_qwen3 { 128 } else { hidden / heads });
-        if heads % kv_heads != 0 {
-            let expected = format!("a divisor of the {heads} attention heads");
-            return Err(invalid("num_key_value_heads", kv_heads, expected));
-        }
-        if head_dim == 0 || head_dim % 2 != 0 {
-            return Err(invalid("head_dim", head_dim, "positive and even"));
-        }
         let positions = fields.size("max_position_embeddings", MAX_CONTEXT)?;
         let rope = Rope::parse(fields, positions)?;
-        Ok(Self {
+        let config = Self {
             vocabulary: fields.size("vocab_size", MAX_WIDTH)?,
             hidden,
             intermediate: fields.size("intermediate_size", MAX_WIDTH)?,
@@ -142,7 +135,8 @@ impl Config {
             tied_embeddings: fields.flag("tie_word_embeddings")?.unwrap_or(false),
             head_norms: is_qwen3,
             rope,
-        })
+        };
+        config.check().map(|()| config)
     }
 
     /// The shape of a published model, by one of [`names`](Self::names) in any letter case.
@@ -174,6 +168,31 @@ impl Config {
     pub fn scale_rope(&mut self, scaling: RopeScaling) {
         self.rope = self.rope.rescaled(scaling, self.context);
         self.context = self.rope.context(1);
+    }
+
+    /// Fails unless a model can have this shape. The fields are anyone's to set.
+    pub(crate) fn check(&self) -> Result<(), ConfigError> {
+        let Self { heads, kv_heads, head_dim, .. } = *self;
+        for (field, size, max) in [
+            ("vocab_size", self.vocabulary, MAX_WIDTH),
+            ("hidden_size", self.hidden, MAX_WIDTH),
+            ("intermediate_size", self.intermediate, MAX_WIDTH),
+            ("num_hidden_layers", self.layers, MAX_COUNT),
+            ("num_attention_heads", heads, MAX_COUNT),
+            ("num_key_value_heads", kv_heads, MAX_COUNT),
+            ("head_dim", head_dim, MAX_COUNT),
+            ("max_position_embeddings", self.context, MAX_CONTEXT),
+        ] {
+            check_size(field, size, max)?;
+        }
+        if heads % kv_heads != 0 {
+            let expected = format!("a divisor of the {heads} attention heads");
+            return Err(invalid("num_key_value_heads", kv_heads, expected));
+        }
+        if head_dim % 2 != 0 {
+            return Err(invalid("head_dim", head_dim, "even"));
+        }
+        self.rope.check(head_dim, self.context)
     }
 }
 
@@ -228,6 +247,11 @@ fn refuse_other_features(fields: Fields<'_>) -> Result<(), ConfigError> {
     }
 }
 
+fn check_size(field: &'static str, size: usize, max: usize) -> Result<usize, ConfigError> {
+    let wrong = || invalid(field, size, format!("from 1 to {max}"));
+    Some(size).filter(|size| (1..=max).contains(size)).ok_or_else(wrong)
+}
+
 fn unsupported(what: String, supported: &'static str) -> ConfigError {
     ConfigError::Unsupported { what, supported }
 }
@@ -269,23 +293,10 @@ impl<'a> Fields<'a> {
     }
 
     fn optional_size(self, field: &'static str, max: usize) -> Result<Option<usize>, ConfigError> {
-        let expected = format!("a whole number from 1 to {max}");
-        match self.get(field, &expected)? {
-            Some(size) if !(1..=max).contains(&size) => Err(invalid(field, size, expected)),
-            size => Ok(size),
-        }
+        self.get(field, "a whole number")?.map(|size| check_size(field, size, max)).transpose()
     }
 
     fn size(self, field: &'static str, max: usize) -> Result<usize, ConfigError> {
         self.optional_size(field, max)?.ok_or(ConfigError::Missing(field))
     }
-}
-
-/// Reads UTF-8, or whatever a byte-order mark says.
-pub(crate) fn read_json_text(path: &Path) -> io::Result<String> {
-    let mut bytes = Vec::new();
-    if File::open(path)?.take(MAX_JSON_BYTES).read_to_end(&mut bytes)? as u64 == MAX_JSON_BYTES {
-        return Err(io::Error::other(format!("it is over {} MiB", MAX_JSON_BYTES >> 20)));
-    }
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }

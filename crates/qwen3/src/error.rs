@@ -14,7 +14,7 @@ pub enum Error {
     },
     /// A sequence would outgrow the context.
     #[error("{tokens} tokens do not fit the context of {context}")]
-    Context {
+    TooLong {
         /// The sequence's length with the new tokens.
         tokens: usize,
         /// The most that it may have.
@@ -54,7 +54,7 @@ impl Error {
     pub const fn is_refusal(&self) -> bool {
         matches!(
             self,
-            Self::Token { .. } | Self::Context { .. } | Self::EmptyFeed(_) | Self::RepeatedFeed(_)
+            Self::Token { .. } | Self::TooLong { .. } | Self::EmptyFeed(_) | Self::RepeatedFeed(_)
         )
     }
 }

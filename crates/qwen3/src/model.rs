@@ -206,7 +206,7 @@ impl<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>> Model<D, O, A, C> {
             if new.is_empty() {
                 return Err(Error::EmptyFeed(sequence));
             } else if tokens > context {
-                return Err(Error::Context { tokens, context });
+                return Err(Error::TooLong { tokens, context });
             } else if let Some(&token) = new.iter().find(|&&token| token as usize >= vocabulary) {
                 return Err(Error::Token { token, vocabulary });
             }

@@ -1,6 +1,7 @@
 //! Configurations and checkpoints, whole and damaged.
 
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use headspan_qwen3::{Checkpoint, CheckpointError, Config};
@@ -104,7 +105,7 @@ fn a_scaling_option_equals_the_same_scaling_in_the_config() {
         assert_eq!(scaled.context, 4 * original);
         assert_eq!(scaled.rope.attention_factor(), 1.138_629_4);
     }
-    for wrong in ["yarn", "yarn:0.5", "yarn:nan", "linear:2", "yarn:2:0"] {
+    for wrong in ["yarn", "yarn:0.5", "yarn:nan", "linear:2", "yarn:2:0", "yarn:2:9999999999"] {
         assert_refused(wrong.parse::<headspan_qwen3::RopeScaling>(), wrong);
     }
 }
@@ -125,6 +126,14 @@ fn what_is_not_supported_is_refused_by_name() {
         (json!({"num_key_value_heads": 3}), "a divisor of the 4"),
         (json!({"num_attention_heads": 0}), "`num_attention_heads` is 0"),
         (json!({"vocab_size": 1u64 << 40}), "`vocab_size` is 1099511627776"),
+        (
+            json!({"rope_scaling": {"type": "yarn", "factor": 4, "mscale": 1e300, "mscale_all_dim": 1}}),
+            "such that RoPE is finite",
+        ),
+        (
+            json!({"model_type": "llama", "architectures": null, "head_dim": null, "hidden_size": 32768}),
+            "`head_dim` is 8192",
+        ),
         (json!({"hidden_size": "32"}), "`hidden_size` is \"32\""),
     ] {
         assert_refused(Config::from_json(&config_text(&changes)), cause);
@@ -191,7 +200,7 @@ fn reads_are_of_whole_rows_inside_a_tensor_of_the_right_shape() {
     let stored = Checkpoint::open(fixture("qwen3-tied")).unwrap();
     assert_refused(stored.tensor("norm.weight", &[33]), "[32], but config.json implies [33]");
     assert_refused(stored.tensor("norm.bias", &[32]), "no tensor `norm.bias`");
-    for checkpoint in [Checkpoint::random(stored.config().clone(), 1), stored] {
+    for checkpoint in [Checkpoint::random(stored.config().clone(), 1).unwrap(), stored] {
         let tensor = checkpoint.tensor("lm_head.weight", &[101, 32]).unwrap();
         assert_eq!(tensor.dtype(), DType::Bf16);
         let mut last = [0; 128];
@@ -212,6 +221,8 @@ fn damaged_weights_are_named_for_what_they_are() {
         (&whole[..whole.len() - 1], "cut off"),
         (&whole[..100], "cut off"),
         (b"", "cut off"),
+        (&(1u64 << 24).to_le_bytes(), "cut off at 8 of 16777224 bytes"),
+        (&(1u64 << 25).to_le_bytes(), "header has over 16777216 bytes"),
         (b"<!DOCTYPE html><title>Sign in</title>", "does not start as a safetensors file"),
     ] {
         fs::write(&path, bytes).unwrap();
@@ -228,6 +239,8 @@ fn an_index_names_only_files_in_its_folder() {
     for (shard, cause) in [
         ("../model.safetensors", "outside the model's folder"),
         (absolute.to_str().unwrap(), "outside the model's folder"),
+        ("a/../../model.safetensors", "outside the model's folder"),
+        ("", "not an ordinary file"),
         ("absent.safetensors", "absent.safetensors: No such file"),
     ] {
         let index = json!({"weight_map": {"lm_head.weight": shard}});
@@ -237,10 +250,45 @@ fn an_index_names_only_files_in_its_folder() {
 }
 
 #[test]
+fn links_are_followed_as_the_hub_cache_needs_and_a_broken_one_is_named() {
+    let (blobs, snapshot) = (fixture("qwen3-untied-sharded"), tempfile::tempdir().unwrap());
+    for file in fs::read_dir(&blobs).unwrap().map(Result::unwrap) {
+        symlink(file.path(), snapshot.path().join(file.file_name())).unwrap();
+    }
+    let config = Checkpoint::open(snapshot.path()).unwrap().config().clone();
+    assert_eq!(config, Config::read(blobs.join("config.json")).unwrap());
+    for file in [INDEX, WEIGHTS, "config.json"] {
+        let _ = fs::remove_file(snapshot.path().join(file));
+        symlink("../../blobs/absent", snapshot.path().join(file)).unwrap();
+        let cause = format!("{file}: it is a link to a file that is not there");
+        assert_refused(Checkpoint::open(snapshot.path()), &cause);
+    }
+}
+
+#[test]
+fn json_past_the_limits_is_refused() {
+    for file in ["config.json", INDEX] {
+        let folder = copy_of("qwen3-untied-sharded");
+        let path = folder.path().join(file);
+        fs::write(&path, format!("{{\"weight_map\": {}", "[".repeat(100_000))).unwrap();
+        assert_refused(Checkpoint::open(folder.path()), "at line 1");
+        fs::File::create(path).unwrap().set_len(1 << 30).unwrap();
+        assert_refused(Checkpoint::open(folder.path()), "it has 1073741824 bytes, over 16777216");
+    }
+}
+
+#[test]
+fn a_shape_that_was_set_by_a_program_is_checked_too() {
+    let mut config = Config::named("qwen3-0.6b").unwrap();
+    config.kv_heads = 0;
+    assert_refused(Checkpoint::random(config, 0), "`num_key_value_heads` is 0");
+}
+
+#[test]
 fn random_weights_have_their_spread_and_depend_on_seed_and_name() {
     let values = |seed, name, shape: &[usize]| -> Vec<f32> {
-        let bytes =
-            read(&Checkpoint::random(Config::named("qwen3-8b").unwrap(), seed), name, shape);
+        let checkpoint = Checkpoint::random(Config::named("qwen3-8b").unwrap(), seed).unwrap();
+        let bytes = read(&checkpoint, name, shape);
         bytes.as_chunks().0.iter().map(|&pair| bf16::from_le_bytes(pair).into()).collect()
     };
     let matrix = values(1, "a", &[100, 1000]);
@@ -272,6 +320,18 @@ proptest! {
         if let Ok(config) = Config::from_json(&text) {
             prop_assert!(config.rope.frequencies(config.head_dim).iter().all(|f| f.is_finite()));
         }
+    }
+
+    #[test]
+    fn any_name_in_an_index_stays_inside_the_folder(shard in r"(\.\./|\./|/|a/|inner/){0,4}") {
+        let outer = copy_of("qwen3-tied");
+        let inner = outer.path().join("inner");
+        fs::create_dir_all(inner.join("a")).unwrap();
+        fs::copy(outer.path().join("config.json"), inner.join("config.json")).unwrap();
+        let index = json!({"weight_map": {"norm.weight": shard + WEIGHTS}});
+        fs::write(inner.join(INDEX), index.to_string()).unwrap();
+        // The only weights are those outside.
+        prop_assert!(Checkpoint::open(inner).is_err());
     }
 
     #[test]

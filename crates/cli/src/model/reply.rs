@@ -110,7 +110,7 @@ pub(super) fn print(generation: Generation<'_>, style: Style) -> Result<Option<R
     let (mut backlogs, mut printed, mut last) = (VecDeque::<Backlog>::new(), 0, None);
     for event in generation {
         let event = event?;
-        let (Event::Token { prompt, .. } | Event::Done { prompt, .. }) = event;
+        let prompt = event.prompt();
         backlogs.resize_with(backlogs.len().max(prompt - printed + 1), Backlog::default);
         let backlog = &mut backlogs[prompt - printed];
         if style == Style::Text && !backlog.started && prompt > 0 {
@@ -122,7 +122,7 @@ pub(super) fn print(generation: Generation<'_>, style: Style) -> Result<Option<R
             (Event::Token { id, .. }, Style::Ids) => {
                 backlog.unprinted += &format!("{}{id}", if backlog.started { "," } else { "" });
             }
-            (Event::Token { .. }, Style::Json) => {}
+            _ => {}
         }
         backlog.started = true;
 

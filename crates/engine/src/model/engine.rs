@@ -131,7 +131,7 @@ impl Engine {
             let start = Instant::now();
             let feeds =
                 inputs.iter().enumerate().map(|(sequence, tokens)| Feed { sequence, tokens });
-            let greedy = Wanted { below: vocabulary, top: Some(1) };
+            let greedy = Wanted::new(vocabulary, Some(1));
             let best = model.feed(&feeds.collect::<Vec<_>>(), greedy)?;
             inputs = best.iter().map(|best| best.iter().map(|best| best.id).collect()).collect();
             Ok(start.elapsed())

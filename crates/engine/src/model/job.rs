@@ -150,7 +150,7 @@ impl Model for RankedModel {
 
     fn feed(&mut self, feeds: &[Feed<'_>], wanted: Wanted) -> Result<Vec<Vec<Candidate>>> {
         let feeds = feeds.iter().map(|feed| (feed.sequence, feed.tokens.to_vec())).collect();
-        let Wanted { below, top } = wanted;
+        let Wanted { below, top, .. } = wanted;
         match self.ask(Command::Feed(feeds, Readout::Next { below, top }))? {
             Answer::Candidates(candidates) => Ok(candidates),
             _ => Err(EngineError::Ended),

@@ -40,20 +40,13 @@ impl From<&str> for ModelSource {
 impl ModelSource {
     /// The model's shape. Of a repository, nothing but `config.json` is downloaded.
     pub fn config(&self) -> Result<Config, EngineError> {
-        let mut fetched = None;
-        let folder = match self {
+        let path = match self {
             Self::Random(config) => return Ok(config.clone()),
-            Self::Folder(folder) if folder.is_dir() => Ok(folder.clone()),
-            Self::Folder(other) => Err(EngineError::NoFolder(other.clone())),
-            Self::Hub { name, revision } => {
-                let read_and_refuse = |path: &Path| {
-                    fetched = Some(Config::read(path)?);
-                    Err(EngineError::Ended)
-                };
-                Hub::from_env().fetch(name, revision, read_and_refuse, &mut |_| ())
-            }
+            Self::Folder(folder) if folder.is_dir() => folder.join("config.json"),
+            Self::Folder(other) => return Err(EngineError::NoFolder(other.clone())),
+            Self::Hub { name, revision } => Hub::from_env().fetch_config(name, revision)?,
         };
-        fetched.map_or_else(|| Ok(Config::read(folder?.join("config.json"))?), Ok)
+        Ok(Config::read(path)?)
     }
 
     /// The checkpoint, and the folder that it is in.
@@ -62,12 +55,13 @@ impl ModelSource {
         progress: &mut dyn FnMut(Progress<'_>),
     ) -> Result<(Checkpoint, Option<PathBuf>), EngineError> {
         let folder = match self {
-            Self::Random(config) => return Ok((Checkpoint::random(config.clone(), 0), None)),
+            Self::Random(config) => return Ok((Checkpoint::random(config.clone(), 0)?, None)),
             Self::Folder(folder) if folder.is_dir() => folder.clone(),
             Self::Folder(other) => return Err(EngineError::NoFolder(other.clone())),
             Self::Hub { name, revision } => {
-                let is_supported = |path: &Path| Ok(Config::read(path).map(drop)?);
-                Hub::from_env().fetch::<EngineError>(name, revision, is_supported, progress)?
+                // A model that is not supported is refused before its weights are downloaded.
+                self.config()?;
+                Hub::from_env().fetch(name, revision, progress)?
             }
         };
         Ok((Checkpoint::open(&folder)?, Some(folder)))

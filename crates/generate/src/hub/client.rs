@@ -13,10 +13,10 @@ use super::{Hub, HubError, check_name, is_commit};
 /// Redirects within the hub, which it uses for renamed repositories and for small files.
 const MAX_REDIRECTS: usize = 5;
 
-pub(super) struct Client {
+pub(super) struct Client<'a> {
     agent: Agent,
-    pub(super) hub: Hub,
-    repository: String,
+    pub(super) hub: &'a Hub,
+    repository: &'a str,
 }
 
 /// A file on the hub.
@@ -24,11 +24,11 @@ pub(super) struct Remote {
     pub(super) url: String,
     /// Names the content: its SHA-256 for a large file, and its Git hash for a small one.
     pub(super) etag: String,
-    pub(super) size: Option<u64>,
+    pub(super) size: u64,
 }
 
-impl Client {
-    pub(super) fn new(hub: &Hub, repository: &str) -> Self {
+impl<'a> Client<'a> {
+    pub(super) fn new(hub: &'a Hub, repository: &'a str) -> Self {
         #[allow(deprecated, reason = "the other provider compiles a large C library for minutes")]
         let cryptography = Arc::new(rustls::crypto::ring::default_provider());
         // The system's certificates, since many networks have an authority of their own.
@@ -45,7 +45,7 @@ impl Client {
             .timeout_connect(timeout)
             .timeout_recv_response(timeout)
             .timeout_per_read(timeout);
-        Self { agent: config.build().into(), hub: hub.clone(), repository: repository.into() }
+        Self { agent: config.build().into(), hub, repository }
     }
 
     /// The commit that a revision names now, learnt by asking for one of its files.
@@ -72,6 +72,8 @@ impl Client {
             return Err(network(&url, "the server sent no usable ETag"));
         }
         let size = describe("x-linked-size", "content-length").and_then(|size| size.parse().ok());
+        // Without it, a dropped connection could pass for the end of the file.
+        let size = size.ok_or_else(|| network(&url, "the server did not say how large it is"))?;
         Ok(Some(Remote { url, etag, size }))
     }
 

@@ -1,11 +1,13 @@
 //! Writing to the cache, so that nothing half-written passes for whole.
 //!
 //! A blob grows under a lock as `ETAG.incomplete`, where a later run resumes it, and gets its name
-//! only once its size and hash are right.
+//! only once its size and hash are right. Cluster file systems often have no locks, so every byte
+//! is written at its own offset and nothing is truncated: two writers then do each other no harm.
 
 use std::fs::{self, File, TryLockError};
 use std::hash::{BuildHasher, RandomState};
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -31,28 +33,38 @@ pub(super) fn blob(
     let partial = blob.with_added_extension("incomplete");
     let locks = root.with_file_name(".locks").join(root.file_name().unwrap_or_default());
     let lock_path = locks.join(&remote.etag).with_added_extension("lock");
-    let lock = append_to(&lock_path)?;
-    let patience = client.hub.timeout * (MAX_FAILURES + 1);
+    let lock = open(&lock_path)?;
+    let patience = client.hub.timeout.saturating_mul(MAX_FAILURES + 1);
     wait_for(&lock, &partial, patience, progress).map_err(cache(&lock_path))?;
     if blob.exists() {
         return Ok(());
     }
 
-    let mut file = append_to(&partial)?;
-    let (mut failures, mut furthest) = (0, length(&partial));
-    while let Err(error) = resume(client, remote, &mut file, &partial, progress) {
-        failures = if length(&partial) > furthest { 0 } else { failures + 1 };
-        furthest = furthest.max(length(&partial));
-        if failures == MAX_FAILURES || !matches!(error, HubError::Network { .. }) {
-            return Err(error);
+    let mut file = open(&partial)?;
+    let mut here = file.metadata().map_err(cache(&partial))?.len();
+    let mut failures = 0;
+    while here < remote.size {
+        let before = here;
+        match resume(client, remote, (&file, &partial), &mut here, progress) {
+            Err(HubError::Network { .. }) if here > before => failures = 0,
+            Err(HubError::Network { .. }) if failures + 1 < MAX_FAILURES => failures += 1,
+            outcome => outcome?,
         }
         thread::sleep(PAUSE * failures);
     }
-    if !has_content(&partial, remote).map_err(cache(&partial))? {
+    if !has_content(&mut file, remote).map_err(cache(&partial))? {
         fs::remove_file(&partial).map_err(cache(&partial))?;
         return Err(network(&remote.url, "what arrived does not have the file's size and hash"));
     }
-    file.sync_all().and_then(|()| fs::rename(&partial, &blob)).map_err(cache(&blob))
+    file.sync_all().map_err(cache(&partial))?;
+    // Without a lock, another writer may have got here first.
+    if !blob.exists()
+        && let Err(cause) = fs::rename(&partial, &blob)
+        && !blob.exists()
+    {
+        return Err(cache(&blob)(cause));
+    }
+    Ok(())
 }
 
 /// Waits for as long as the process that holds the lock makes progress.
@@ -63,7 +75,6 @@ fn wait_for(
     progress: &mut dyn FnMut(u64),
 ) -> io::Result<()> {
     let (mut seen, mut since) = (0, Instant::now());
-    // On a file system without locks, the hash still guards the result.
     while let Err(TryLockError::WouldBlock) = lock.try_lock() {
         if length(partial) > seen {
             (seen, since) = (length(partial), Instant::now());
@@ -76,44 +87,39 @@ fn wait_for(
     Ok(())
 }
 
+/// Makes one request for the rest, and raises `here` as it arrives.
 fn resume(
     client: &Client,
     remote: &Remote,
-    file: &mut File,
-    path: &Path,
+    (file, path): (&File, &Path),
+    here: &mut u64,
     progress: &mut dyn FnMut(u64),
 ) -> Result<(), HubError> {
-    let size = remote.size.unwrap_or(u64::MAX);
-    let here = if remote.size.is_some() { length(path) } else { 0 };
-    if here >= size {
-        return Ok(());
-    }
-    let (mut body, mut done) = client.open(&remote.url, here)?;
-    file.set_len(done).map_err(cache(path))?;
-    let mut buffer = vec![0; BUFFER_BYTES];
-    loop {
-        progress(done);
-        match body.read(&mut buffer).map_err(|error| network(&remote.url, error))? {
-            0 if remote.size.is_some() && done < size => {
-                return Err(network(&remote.url, format!("it ended at {done} of {size} bytes")));
-            }
-            len if len == 0 || done > size => return Ok(()),
-            len => {
-                file.write_all(&buffer[..len]).map_err(cache(path))?;
-                done += len as u64;
-            }
+    let Remote { url, size, .. } = remote;
+    let (body, mut done) = client.open(url, *here)?;
+    let (mut body, mut buffer) = (body.take(size - done), vec![0; BUFFER_BYTES]);
+    progress(done);
+    while done < *size {
+        let len = body.read(&mut buffer).map_err(|error| network(url, error))?;
+        if len == 0 {
+            return Err(network(url, format!("it ended at {done} of {size} bytes")));
         }
+        file.write_all_at(&buffer[..len], done).map_err(cache(path))?;
+        done += len as u64;
+        *here = done.max(*here);
+        progress(done);
     }
+    Ok(())
 }
 
-fn has_content(path: &Path, remote: &Remote) -> io::Result<bool> {
-    if remote.size.is_some_and(|size| size != length(path)) {
+fn has_content(file: &mut File, remote: &Remote) -> io::Result<bool> {
+    if file.metadata()?.len() != remote.size {
         return Ok(false);
     }
     if remote.etag.len() != 2 * digest::SHA256_OUTPUT_LEN {
         return Ok(true);
     }
-    let (mut file, mut hash) = (File::open(path)?, digest::Context::new(&digest::SHA256));
+    let mut hash = digest::Context::new(&digest::SHA256);
     let mut buffer = vec![0; BUFFER_BYTES];
     while let len @ 1.. = file.read(&mut buffer)? {
         hash.update(&buffer[..len]);
@@ -146,8 +152,8 @@ fn replace(path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<()
     })
 }
 
-fn append_to(path: &Path) -> Result<File, HubError> {
-    let open = |()| File::options().create(true).append(true).open(path);
+fn open(path: &Path) -> Result<File, HubError> {
+    let open = |()| File::options().read(true).write(true).create(true).truncate(false).open(path);
     make_folder_of(path).and_then(open).map_err(cache(path))
 }
 

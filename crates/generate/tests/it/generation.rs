@@ -1,19 +1,9 @@
-use std::fs;
-
-use headspan_generate::{
-    FinishReason, Generator, Message, Options, Prompt, Reply, Role, TextFiles,
-};
+use headspan_generate::{FinishReason, Generator, Message, Options, Prompt, Reply, Role};
 use proptest::prelude::*;
 use serde_json::json;
 
-use crate::assert_refused;
-use crate::scripted::{self, BLANK, END, LIMITS, OTHER, Scripted, generator, ids, reciting};
-
-fn options(change: impl FnOnce(&mut Options)) -> Options {
-    let mut options = Options::default();
-    change(&mut options);
-    options
-}
+use crate::scripted::{BLANK, END, LIMITS, OTHER, Scripted, generator, ids, reciting};
+use crate::{assert_refused, options, seeded};
 
 fn raw(text: &str) -> Prompt {
     Prompt::Raw(text.into())
@@ -51,6 +41,12 @@ fn a_character_split_over_tokens_is_streamed_whole() {
     let mut generator = reciting(json!({}), ids("a🌍é"));
     assert_eq!(pieces(&mut generator, &Options::default()), ["a", "🌍", "é"]);
     assert_eq!(pieces(&mut generator, &options(|o| o.max_tokens = Some(3))), ["a", "\u{fffd}"]);
+}
+
+#[test]
+fn a_long_run_of_unfinished_characters_loses_none() {
+    let text = "\u{fffd}".repeat(50) + "🌍";
+    assert_eq!(pieces(&mut reciting(json!({}), ids(&text)), &Options::default()).concat(), text);
 }
 
 #[test]
@@ -93,17 +89,18 @@ fn sampling_defaults_come_from_the_generation_config() {
     assert_eq!(letters(json!({"temperature": 0.6}), None), [97]);
     assert_eq!(letters(json!({"do_sample": true, "top_k": 2}), None), [97, 98]);
     assert_eq!(letters(json!({"do_sample": true, "top_k": 2}), Some(0)), [97, 98, 99]);
+    assert_eq!(letters(json!({"do_sample": true, "top_k": -1}), None), [97, 98, 99]);
     assert_eq!(letters(json!({}), Some(2)), [97, 98]);
 }
 
 #[test]
 fn a_batch_larger_than_the_model_gives_each_prompt_its_single_reply() {
     let mut generator = generator(json!({"do_sample": true}), babble);
-    let seeded = options(|o| o.seed = Some(3));
+    let options = options(|o| o.seed = Some(3));
     let prompts = ["one", "a second", "3", "the fourth", "five", "one"].map(raw);
-    let batch = generator.generate(&prompts, &seeded).unwrap().replies().unwrap();
+    let batch = generator.generate(&prompts, &options).unwrap().replies().unwrap();
     for (index, batched) in batch.iter().enumerate() {
-        let single = generator.generate(&prompts[index..=index], &seeded).unwrap();
+        let single = generator.generate(&prompts[index..=index], &options).unwrap();
         let is_a_copy = index == 5;
         assert_eq!(single.replies().unwrap()[0].tokens != batched.tokens, is_a_copy);
     }
@@ -141,6 +138,11 @@ fn wrong_prompts_and_options_are_refused_and_leave_the_generator_usable() {
     for (prompt, options, cause) in [
         (Prompt::Tokens(vec![1, 300]), &plain, "id 300 is past the vocabulary of 300"),
         (raw(&"x".repeat(201)), &plain, "201 tokens, more than the context of 200"),
+        (
+            raw(&format!("{}é", "<other>".repeat(1 << 20))),
+            &plain,
+            "7340034 bytes, far more than fit",
+        ),
         (raw(""), &plain, "empty"),
         (raw(">"), &options(|o| o.stop = vec![String::new()]), "stop string"),
         (raw(">"), &options(|o| o.sampling.temperature = Some(f32::NAN)), "temperature"),
@@ -160,12 +162,7 @@ fn logits_that_are_not_numbers_are_an_error() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 64,
-        rng_seed: prop::test_runner::RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(seeded())]
 
     #[test]
     fn pieces_join_to_the_text_before_the_stop(text in "[abé🌍]{0,12}", stop in "[abé🌍]{1,3}") {
@@ -182,10 +179,19 @@ proptest! {
     }
 
     #[test]
-    fn a_cut_off_tokenizer_is_refused(at: prop::sample::Index) {
-        let whole = scripted::byte_tokenizer().to_string().into_bytes();
-        let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join("tokenizer.json"), &whole[..at.index(whole.len())]).unwrap();
-        assert_refused(TextFiles::read(folder.path()), "tokenizer.json");
+    fn a_conversation_has_the_tokens_of_its_whole_text(
+        edits in prop::collection::vec((0..5usize, "(<end>|<end>!|<end|<other>|[ é!]){0,4}"), 1..8),
+    ) {
+        let mut generator = reciting(json!({}), vec![]);
+        let (options, mut messages) = (options(|o| o.max_tokens = Some(0)), Vec::new());
+        for (kept, content) in edits {
+            messages.truncate(kept);
+            messages.push(Message::new(Role::User, content));
+            let replies = generator.converse(&messages, &options).unwrap().replies().unwrap();
+            let files = generator.files();
+            let text = files.template().unwrap().render(&messages, &options).unwrap();
+            let whole = files.tokenizer().unwrap().encode(&text).unwrap();
+            prop_assert_eq!(&replies[0].prompt_tokens, &whole);
+        }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fs, thread};
 
-use headspan_generate::hub::{Hub, HubError};
+use headspan_generate::hub::{Hub, HubError, Progress};
 use ring::digest::{SHA256, digest};
 use tempfile::TempDir;
 
@@ -24,6 +24,8 @@ struct Server {
     /// Cuts off every body of weights after this many bytes.
     cut_after: Option<usize>,
     corrupts: bool,
+    ignores_ranges: bool,
+    hides_sizes: bool,
     requests: usize,
 }
 
@@ -41,6 +43,7 @@ impl Server {
             Some(content) if folder == "/storage" => {
                 let range =
                     header("range: bytes=").and_then(|r| r.trim_end_matches('-').parse().ok());
+                let range = range.filter(|_| !self.ignores_ranges);
                 let mut body = content.as_bytes()[range.unwrap_or(0)..].to_vec();
                 let status = if range.is_some() { 206 } else { 200 };
                 let head = format!("{status} Here\r\ncontent-length: {}", body.len());
@@ -57,7 +60,7 @@ impl Server {
                     "302 Found\r\nlocation: http://{}/storage/{file}\r\nx-repo-commit: {COMMIT}\r\n\
                     x-linked-etag: \"{etag}\"\r\nx-linked-size: {}\r\ncontent-length: 0",
                     stream.local_addr().unwrap(),
-                    content.len()
+                    if self.hides_sizes { "unknown".into() } else { content.len().to_string() }
                 );
                 (head, vec![])
             }
@@ -97,7 +100,21 @@ impl Setup {
     }
 
     fn fetch(&self) -> Result<PathBuf, HubError> {
-        self.hub.fetch("owner/model", "main", |_| Ok(()), &mut |_| ())
+        self.hub.fetch("owner/model", "main", &mut |_| ())
+    }
+
+    fn root(&self) -> PathBuf {
+        self.hub.cache.join("models--owner--model")
+    }
+
+    /// Leaves the cache as Ctrl-C would, with the first bytes of the weights. Gives their path.
+    fn interrupt(&self) -> PathBuf {
+        let link = self.fetch().unwrap().join("model.safetensors");
+        let blob = link.canonicalize().unwrap();
+        [&link, &blob].into_iter().try_for_each(fs::remove_file).unwrap();
+        let partial = blob.with_extension("incomplete");
+        fs::write(&partial, &WEIGHTS[..10]).unwrap();
+        partial
     }
 
     fn weights(&self) -> String {
@@ -109,15 +126,14 @@ impl Setup {
 fn a_model_lands_in_the_standard_layout_and_is_then_used_without_a_request() {
     let setup = Setup::single();
     let mut reports = Vec::new();
-    let folder =
-        setup.hub.fetch("owner/model", "main", |_| Ok::<_, HubError>(()), &mut |progress| {
-            reports.push((progress.file.to_owned(), progress.done, progress.total));
-        });
-    let root = setup.hub.cache.join("models--owner--model");
+    let folder = setup.hub.fetch("owner/model", "main", &mut |progress| {
+        reports.push((progress.file.to_owned(), progress.done, progress.total));
+    });
+    let root = setup.root();
     assert_eq!(folder.unwrap(), root.join("snapshots").join(COMMIT));
     assert_eq!(fs::read_to_string(root.join("refs/main")).unwrap(), COMMIT);
     assert_eq!(fs::read_dir(root.join("blobs")).unwrap().count(), 3);
-    assert_eq!(reports.last(), Some(&("model.safetensors".into(), 44, Some(44))));
+    assert_eq!(reports.last(), Some(&("model.safetensors".into(), 44, 44)));
     let requests = setup.server.lock().unwrap().requests;
     assert_eq!(setup.weights(), WEIGHTS);
     assert_eq!(setup.server.lock().unwrap().requests, requests);
@@ -132,7 +148,7 @@ fn offline_only_the_cache_is_used() {
     setup.hub.offline = false;
     setup.fetch().unwrap();
     // Other programs do not ask for every optional file.
-    fs::remove_dir_all(setup.hub.cache.join("models--owner--model/.no_exist")).unwrap();
+    fs::remove_dir_all(setup.root().join(".no_exist")).unwrap();
     setup.server.lock().unwrap().files.clear();
     for offline in [true, false] {
         setup.hub.offline = offline;
@@ -185,17 +201,87 @@ fn what_is_missing_or_misnamed_is_named() {
     let outside = r#"{"weight_map": {"a": "../../x"}}"#;
     let setup = Setup::new(&[("model.safetensors.index.json", outside)]);
     assert_refused(setup.fetch(), "`../../x` is not a valid name");
-    let fetch =
-        |name, revision| setup.hub.fetch(name, revision, |_| Ok::<_, HubError>(()), &mut |_| ());
+    let fetch = |name, revision| setup.hub.fetch(name, revision, &mut |_| ());
     assert_refused(fetch("owner/model", "v9"), "at the revision v9");
     assert_refused(fetch("owner/a model", "main"), "not a valid name");
 }
 
 #[test]
-fn a_refused_config_stops_the_download_of_weights() {
-    let refuse = |_: &_| Err(HubError::Name("refused".into()));
+fn a_config_can_be_fetched_alone_and_is_then_there_offline() {
+    let mut setup = Setup::single();
+    for offline in [false, true] {
+        setup.hub.offline = offline;
+        let config = setup.hub.fetch_config("owner/model", "main").unwrap();
+        assert_eq!(fs::read_to_string(config).unwrap(), "{}");
+        assert_eq!(fs::read_dir(setup.root().join("blobs")).unwrap().count(), 1);
+    }
+    assert_refused(setup.fetch(), "or not all of it");
+    setup.hub.offline = false;
+    assert_eq!(setup.weights(), WEIGHTS);
+}
+
+#[test]
+fn a_cache_without_a_tokenizer_is_completed_at_its_own_commit() {
     let setup = Setup::single();
-    let mut only_config =
-        |p: headspan_generate::hub::Progress<'_>| assert_eq!(p.file, "config.json");
-    assert_refused(setup.hub.fetch("owner/model", "main", refuse, &mut only_config), "refused");
+    let folder = setup.fetch().unwrap();
+    fs::remove_file(folder.join("tokenizer.json").canonicalize().unwrap()).unwrap();
+    // The hub no longer knows the name, and the cache has it as `echo` writes.
+    fs::write(setup.root().join("refs/old"), format!("{COMMIT}\n")).unwrap();
+    assert_eq!(setup.hub.fetch("owner/model", "old", &mut |_| ()).unwrap(), folder);
+    assert_eq!(fs::read_to_string(folder.join("tokenizer.json")).unwrap(), "[]");
+}
+
+#[test]
+fn a_whole_model_is_used_from_a_cache_that_cannot_be_written() {
+    let setup = Setup::single();
+    setup.fetch().unwrap();
+    // Unlike permissions, a file in a folder's place also stops the superuser.
+    fs::remove_dir_all(setup.root().join(".no_exist")).unwrap();
+    fs::write(setup.root().join(".no_exist"), "").unwrap();
+    assert_eq!(setup.weights(), WEIGHTS);
+}
+
+#[test]
+fn an_interrupted_download_is_finished_by_the_next_run() {
+    let setup = Setup::single();
+    for (ignores_ranges, start) in [(false, 10), (true, 0)] {
+        setup.server.lock().unwrap().ignores_ranges = ignores_ranges;
+        let (partial, mut first) = (setup.interrupt(), None);
+        setup.hub.fetch("owner/model", "main", &mut |p| first = first.or(Some(p.done))).unwrap();
+        assert_eq!((first, partial.exists()), (Some(start), false));
+        assert_eq!(setup.weights(), WEIGHTS);
+    }
+}
+
+#[test]
+fn two_writers_without_a_common_lock_leave_the_right_file() {
+    let setup = Setup::single();
+    setup.interrupt();
+    let mut overtake = |progress: Progress<'_>| {
+        if progress.done == 10 {
+            fs::remove_dir_all(setup.hub.cache.join(".locks")).unwrap();
+            assert_eq!(setup.weights(), WEIGHTS);
+        }
+    };
+    setup.hub.fetch("owner/model", "main", &mut overtake).unwrap();
+    assert_eq!(setup.weights(), WEIGHTS);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_full_disk_is_named_and_leaves_no_weights() {
+    let mut setup = Setup::single();
+    let partial = setup.interrupt();
+    fs::remove_file(&partial).unwrap();
+    std::os::unix::fs::symlink("/dev/full", partial).unwrap();
+    assert_refused(setup.fetch(), "No space left on device");
+    setup.hub.offline = true;
+    assert_refused(setup.fetch(), "or not all of it");
+}
+
+#[test]
+fn a_file_whose_end_cannot_be_told_is_refused() {
+    let setup = Setup::single();
+    setup.server.lock().unwrap().hides_sizes = true;
+    assert_refused(setup.fetch(), "did not say how large");
 }

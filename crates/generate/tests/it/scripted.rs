@@ -97,7 +97,7 @@ pub(crate) fn byte_tokenizer() -> Value {
     let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false,
         "use_regex": false});
     json!({
-        "added_tokens": [special(END, "<end>"), special(OTHER, "<other>")],
+        "added_tokens": [special(END, "<end>"), special(OTHER, "<other>"), special(258, "<end>!")],
         "pre_tokenizer": bytes,
         "decoder": bytes,
         "model": {"type": "BPE", "vocab": vocabulary, "merges": []},

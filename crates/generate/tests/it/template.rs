@@ -2,11 +2,11 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::{env, fs};
 
-use headspan_generate::{ChatTemplate, Error, Message, Role, TextFiles};
+use headspan_generate::{Error, Message, Options, Role, TextFiles};
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::assert_refused;
+use crate::{assert_refused, options};
 
 const OWN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/template");
 
@@ -18,18 +18,21 @@ fn assert_renders_as_transformers(folder: impl AsRef<Path>, name: &str) {
         thinking: Option<bool>,
         texts: HashMap<String, String>,
     }
-    let template = ChatTemplate::read(folder).unwrap().unwrap();
+    let files = TextFiles::read(folder).unwrap();
     let cases: Vec<Case> = serde_json::from_str(include_str!("../fixtures/rendered.json")).unwrap();
     assert_eq!(cases.len(), 12);
     for case in cases {
-        assert_eq!(template.render(&case.messages, case.thinking).unwrap(), case.texts[name]);
+        let options = options(|o| o.thinking = case.thinking);
+        let text = files.template().unwrap().render(&case.messages, &options).unwrap();
+        assert_eq!(text, case.texts[name]);
     }
 }
 
 fn render(file: &str, content: &str) -> Result<String, Error> {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join(file), content).unwrap();
-    TextFiles::read(folder.path())?.template()?.render(&[Message::new(Role::User, "Hi")], None)
+    let messages = [Message::new(Role::User, "Hi")];
+    TextFiles::read(folder.path())?.template()?.render(&messages, &Options::default())
 }
 
 #[test]
@@ -73,4 +76,37 @@ fn there_is_no_fallback_for_a_missing_or_failing_template() {
     ] {
         assert_refused(render("chat_template.jinja", source), cause);
     }
+}
+
+#[test]
+fn what_templates_write_for_transformers_alone_is_understood() {
+    for (source, text) in [
+        ("a {%- generation -%} generation {%- endgeneration %}b", "agenerationb"),
+        ("{{ 'é<' | tojson(ensure_ascii=False) }}", "\"é<\""),
+        ("{{ [1] | tojson(indent=2) }}", "[\n  1\n]"),
+        ("{{ '5551234567 {:>3}'.format(1) }}", "5551234567   1"),
+    ] {
+        assert_eq!(render("chat_template.jinja", source).unwrap(), text);
+    }
+}
+
+#[test]
+fn a_template_cannot_exhaust_the_memory_or_the_stack() {
+    let shared = "{% set n = namespace(a='x' * 9999) %}\
+        {% for _ in range(30) %}{% set n.a = [n.a, n.a] %}{% endfor %}";
+    for (source, cause) in [
+        ("{{ [1] | tojson(indent=99999999999) }}".into(), "too much text"),
+        ("{{ '{:>99999999999}'.format('a') }}".into(), "too much text"),
+        ("{{ ('{0}' * 99999).format('a' * 999999) }}".into(), "too much text"),
+        (format!("{shared}{{{{ n.a }}}}"), "too much text"),
+        (format!("{shared}{{{{ n.a | tojson }}}}"), "too much text"),
+        (format!("{shared}{{{{ ''.join(n.a) }}}}"), "too much text"),
+        ("{% set n = namespace() %}{% set n.a = n %}{{ n }}".into(), "nested too deeply"),
+        (format!("{{{{ {}", "-".repeat(130_000)), "syntax error"),
+        ("x".repeat(140_000), "it has 140000 bytes, over 131072"),
+    ] {
+        assert_refused(render("chat_template.jinja", &source), cause);
+    }
+    let config = json!({"chat_template": "x".repeat(140_000)}).to_string();
+    assert_refused(render("tokenizer_config.json", &config), "over 131072 bytes");
 }

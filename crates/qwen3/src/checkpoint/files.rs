@@ -12,10 +12,7 @@ use safetensors::tensor::{Dtype, Metadata};
 use serde::Deserialize;
 
 use super::CheckpointError;
-use crate::config::read_json_text;
-
-/// The format's own limit.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
+use crate::config::file::{MAX_JSON_BYTES, open, read_json_text};
 
 /// A file starts with the length of its header, in this many bytes.
 const LENGTH_BYTES: u64 = 8;
@@ -41,9 +38,9 @@ impl Files {
     pub(super) fn open(folder: &Path) -> Result<Self, CheckpointError> {
         let mut tensors = HashMap::new();
         for path in shard_paths(folder)? {
-            let file = File::open(&path).map_err(unreadable(&path))?;
+            let (file, len) = open(&path).map_err(unreadable(&path))?;
             let shard = Arc::new(Shard { path, file });
-            let (header, data_start) = shard.header()?;
+            let (header, data_start) = shard.header(len)?;
             for (name, info) in header.tensors() {
                 let stored = Stored {
                     shard: shard.clone(),
@@ -92,8 +89,7 @@ impl Shard {
     }
 
     /// The header, and where the data starts. Every tensor that it lists lies inside the file.
-    fn header(&self) -> Result<(Metadata, u64), CheckpointError> {
-        let actual = self.file.metadata().map_err(unreadable(&self.path))?.len();
+    fn header(&self, actual: u64) -> Result<(Metadata, u64), CheckpointError> {
         let reaches = |expected: u64| match expected <= actual {
             true => Ok(()),
             false => Err(CheckpointError::CutOff { path: self.path.clone(), expected, actual }),
@@ -105,8 +101,12 @@ impl Shard {
             return Err(CheckpointError::LfsPointer(self.path.clone()));
         }
         let length = u64::from_le_bytes(length);
-        if length > MAX_HEADER_BYTES {
-            return Err(damaged(&self.path, "it does not start as a safetensors file does"));
+        if length > MAX_JSON_BYTES {
+            let reason = format!(
+                "it does not start as a safetensors file does, \
+                or its header has over {MAX_JSON_BYTES} bytes"
+            );
+            return Err(damaged(&self.path, reason));
         }
         let data_start = LENGTH_BYTES + length;
         reaches(data_start)?;
@@ -128,10 +128,12 @@ fn shard_paths(folder: &Path) -> Result<BTreeSet<PathBuf>, CheckpointError> {
 
     let single = folder.join("model.safetensors");
     let index = folder.join("model.safetensors.index.json");
-    if single.exists() {
+    // A broken link counts, so that the error is about it.
+    let is_listed = |path: &Path| path.symlink_metadata().is_ok();
+    if is_listed(&single) {
         return Ok([single].into());
     }
-    if !index.exists() {
+    if !is_listed(&index) {
         return Err(CheckpointError::NoWeights(folder.into()));
     }
     let text = read_json_text(&index).map_err(unreadable(&index))?;

@@ -82,6 +82,15 @@ impl Rope {
         }
     }
 
+    /// Numbers that are each in their range can still overflow together.
+    pub(super) fn check(&self, head_dim: usize, context: usize) -> Result<(), ConfigError> {
+        let last_angles = self.frequencies(head_dim).into_iter().map(|f| f * context as f32);
+        match last_angles.chain([self.attention_factor()]).find(|value| !value.is_finite()) {
+            Some(_) => Err(invalid("rope_parameters", "out of range", "such that RoPE is finite")),
+            None => Ok(()),
+        }
+    }
+
     /// Qwen3's advice for YaRN leaves `max_position_embeddings` at its unscaled value.
     pub(super) fn context(&self, positions: usize) -> usize {
         match self.scaling {
@@ -193,7 +202,9 @@ impl FromStr for RopeScaling {
             let mut numbers = text.strip_prefix("yarn:")?.splitn(2, ':');
             let factor = numbers.next()?.parse().ok().filter(|f| (1.0..=1e6).contains(f))?;
             let original = numbers.next().map(str::parse).transpose().ok()?;
-            (original != Some(0)).then_some(Self { factor, original })
+            original
+                .is_none_or(|len| (1..=MAX_CONTEXT).contains(&len))
+                .then_some(Self { factor, original })
         };
         let expected = "yarn:FACTOR or yarn:FACTOR:ORIGINAL, with a factor of at least 1";
         parse().ok_or_else(|| invalid("rope_scaling", text, expected))

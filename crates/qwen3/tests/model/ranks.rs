@@ -163,7 +163,7 @@ fn even_model() -> Checkpoint {
     let mut config = Config::named("qwen3-0.6b").unwrap();
     (config.layers, config.vocabulary, config.hidden, config.intermediate, config.head_dim) =
         (2, 256, 64, 192, 16);
-    Checkpoint::random(config, 0)
+    Checkpoint::random(config, 0).unwrap()
 }
 
 /// The bytes that all ranks together send for each of some feeds of one sequence.
@@ -230,7 +230,7 @@ fn a_rank_holds_its_share_of_the_cache_and_of_the_weights() {
         assert_eq!(cache_bytes(on(4, strategy)), [whole / 4; 4]);
     }
 
-    let checkpoint = Checkpoint::random(Config::named("qwen3-0.6b").unwrap(), 0);
+    let checkpoint = Checkpoint::random(Config::named("qwen3-0.6b").unwrap(), 0).unwrap();
     let held = |ranks, rank| {
         let partition =
             Partition::new(&Split::new(Strategy::Headwise), ranks, 1, Work::Model).unwrap();
