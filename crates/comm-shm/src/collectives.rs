@@ -124,8 +124,15 @@ impl ShmComm {
     ) -> Result<()> {
         let (own, dtype) = (call.parts.range(self.member.rank()), call.signature.dtype);
         let result = if input.is_some() { output } else { output.part(dtype, own.clone()) };
+        self.post_parts(call.name(), call.parts)?;
         self.exchange(Post::new(call.signature, input.unwrap_or(output)), |round| {
-            // SAFETY: this part of every whole is this rank's alone.
+            // Signatures hold only a digest of the counts, and here a wrong one would be a race.
+            let differs = |&peer: &usize| round.own_part_of(peer) != own;
+            if let Some(peer) = (0..self.member.size()).find(differs) {
+                let part = |elements| format!("reduce_scatter with this part at {elements:?}");
+                return Err(self.mismatch(part(own), peer, part(round.own_part_of(peer))));
+            }
+            // SAFETY: all ranks agree that this part of their wholes is this rank's alone.
             unsafe { self.reduce_elements(round, op, dtype, own, [result].into_iter()) };
             Ok(())
         })
@@ -138,7 +145,7 @@ impl ShmComm {
         output: Bytes,
     ) -> Result<()> {
         let ((sent, received), dtype) = (call.parts, call.signature.dtype);
-        self.post_parts(sent.ranges())?;
+        self.post_parts(call.name(), sent)?;
         self.exchange(Post::new(call.signature, input), |round| {
             for (from, part) in received.ranges().enumerate() {
                 let offered = round.own_part_of(from);

@@ -1,14 +1,14 @@
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, thread};
+use std::{fmt, mem, thread};
 
 use headspan_comm::transport::Member;
-use headspan_comm::{Comm, Counts, Departure, Op, Result, Transfer};
+use headspan_comm::{Comm, Counts, Departure, Error, Op, Result, Transfer};
 use headspan_tensor::{Cpu, Element};
 
 use crate::collectives::Block;
-use crate::group::{Group, Job, Monitor, Seat};
+use crate::group::{Group, Job, Monitor, OnDrop, Seat};
 use crate::mail::{Desk, Letter};
 use crate::round::Bytes;
 use crate::wait::Yielding;
@@ -20,6 +20,8 @@ pub struct ShmComm {
     pub(crate) group: Arc<Group>,
     /// The number of rounds that this rank has posted.
     pub(crate) rounds: Cell<u64>,
+    /// Whether this rank is inside [`lending`](Self::lending).
+    is_in_call: Cell<bool>,
     pub(crate) yielding: Yielding,
     pub(crate) desk: RefCell<Desk>,
     pub(crate) block: Box<RefCell<Block>>,
@@ -44,6 +46,7 @@ impl ShmComm {
             member,
             group,
             rounds: Cell::new(0),
+            is_in_call: Cell::new(false),
             yielding: Yielding::default(),
             block: Box::default(),
         }
@@ -51,6 +54,35 @@ impl ShmComm {
 
     pub(crate) fn seat(&self) -> &Seat {
         &self.group.seats[self.member.rank()]
+    }
+
+    /// Fails unless a call may begin. After a failure the ranks no longer take turns, and nor would
+    /// they if overlapped work, or a `tracing` subscriber, made one call inside another.
+    pub(crate) fn check_ready(&self, operation: &'static str) -> Result<()> {
+        if self.is_in_call.get() {
+            let reason = "another call on this communicator has not returned".into();
+            return Err(Error::Transport { operation, reason });
+        }
+        self.group.job.check(operation)
+    }
+
+    /// Runs the part of a call in which this rank lends buffers, and takes them back if that fails
+    /// or panics.
+    pub(crate) fn lending<R>(
+        &self,
+        operation: &'static str,
+        call: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
+        self.check_ready(operation)?;
+        self.is_in_call.set(true);
+        let _leave = OnDrop(|| self.is_in_call.set(false));
+        let on_panic = OnDrop(|| {
+            let (peer, departure) = (self.seat().job_rank, Departure::Panicked);
+            self.group.fail(Error::PeerGone { operation, peer, departure });
+        });
+        let outcome = call();
+        mem::forget(on_panic);
+        outcome.inspect_err(|error| self.group.fail(error.clone()))
     }
 
     fn start<T: Element>(&self, transfer: &mut Transfer<'_, Cpu, T>) {

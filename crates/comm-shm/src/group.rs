@@ -116,24 +116,6 @@ impl Group {
         fence(SeqCst);
         self.seats.iter().for_each(|seat| seat.changed.0.raise());
     }
-
-    /// Runs the part of a call in which `rank` lends buffers, and takes them back if that fails or
-    /// panics.
-    pub(crate) fn lending<R>(
-        &self,
-        rank: usize,
-        operation: &'static str,
-        call: impl FnOnce() -> Result<R>,
-    ) -> Result<R> {
-        self.job.check(operation)?;
-        let on_panic = OnDrop(|| {
-            let (peer, departure) = (self.seats[rank].job_rank, Departure::Panicked);
-            self.fail(Error::PeerGone { operation, peer, departure });
-        });
-        let outcome = call();
-        std::mem::forget(on_panic);
-        outcome.inspect_err(|error| self.fail(error.clone()))
-    }
 }
 
 impl Seat {
@@ -151,7 +133,7 @@ impl Seat {
     }
 }
 
-struct OnDrop<F: Fn()>(F);
+pub(crate) struct OnDrop<F: Fn()>(pub(crate) F);
 
 impl<F: Fn()> Drop for OnDrop<F> {
     fn drop(&mut self) {

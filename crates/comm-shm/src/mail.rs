@@ -74,7 +74,7 @@ impl ShmComm {
         work: impl FnOnce(&dyn Fn()) -> R,
     ) -> Result<R> {
         let operation = call.name();
-        self.group.lending(self.member.rank(), operation, || {
+        self.lending(operation, || {
             start();
             self.collect(operation)?;
             let polled = RefCell::new(Ok(()));

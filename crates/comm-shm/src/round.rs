@@ -16,7 +16,7 @@ use std::ptr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
-use headspan_comm::transport::{Collective, Signature};
+use headspan_comm::transport::{Collective, Parts, Signature};
 use headspan_comm::{Error, Result};
 use headspan_tensor::DType;
 
@@ -114,7 +114,7 @@ struct Slot {
 
 pub(crate) struct Board {
     slots: Box<[Slot; 2]>,
-    /// For each slot, where each peer's part of an all-to-all lies in the contribution.
+    /// For each slot, where each peer's part lies in the contribution, if the call posts that.
     parts: [UnsafeCell<Box<[Range<usize>]>>; 2],
 }
 
@@ -148,7 +148,8 @@ impl Round<'_> {
         unsafe { &*self.comm.group.seats[rank].board.slots[self.turn].post.get() }
     }
 
-    /// The elements of the contribution of `rank` that are meant for this rank, in an all-to-all.
+    /// The elements of the contribution of `rank` that are meant for this rank, as
+    /// [`post_parts`](ShmComm::post_parts) gave them.
     pub(crate) fn own_part_of(&self, rank: usize) -> Range<usize> {
         // SAFETY: as for `post`.
         let parts = unsafe { &*self.comm.group.seats[rank].board.parts[self.turn].get() };
@@ -165,7 +166,7 @@ impl ShmComm {
         copy: impl FnOnce(&Round<'_>) -> Result<()>,
     ) -> Result<()> {
         let operation = post.signature.collective.name();
-        self.group.lending(self.member.rank(), operation, || {
+        self.lending(operation, || {
             let round = self.meet(post)?;
             if !(0..self.member.size()).any(|rank| round.post(rank).is_lent()) {
                 return copy(&round);
@@ -178,13 +179,12 @@ impl ShmComm {
     }
 
     /// Says where each peer's part lies in the contribution of the next round.
-    pub(crate) fn post_parts(&self, parts: impl Iterator<Item = Range<usize>>) -> Result<()> {
-        // After a failure the ranks no longer take turns.
-        self.group.job.check(Collective::AllToAll.name())?;
+    pub(crate) fn post_parts(&self, operation: &'static str, parts: Parts<'_>) -> Result<()> {
+        self.check_ready(operation)?;
         let turn = (self.rounds.get() + 1) as usize % 2;
         // SAFETY: all peers posted the last round, so they are done with this turn's cells.
         let posted = unsafe { &mut *self.seat().board.parts[turn].get() };
-        posted.iter_mut().zip(parts).for_each(|(posted, part)| *posted = part);
+        posted.iter_mut().zip(parts.ranges()).for_each(|(posted, part)| *posted = part);
         Ok(())
     }
 

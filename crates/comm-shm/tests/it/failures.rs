@@ -142,6 +142,16 @@ fn a_panic_in_overlapped_work_takes_back_what_was_sent() {
 }
 
 #[test]
+fn a_call_inside_another_is_refused_and_harms_nothing() {
+    run(2, PATIENT, |comm| {
+        let inner = comm.overlap::<u8, _>(&mut [], |_| comm.barrier()).unwrap();
+        let refusal = "barrier failed: another call on this communicator has not returned";
+        assert_eq!(inner.unwrap_err().to_string(), refusal);
+        comm.barrier().unwrap();
+    });
+}
+
+#[test]
 fn polling_lets_a_sender_finish_during_the_work() {
     let sent = std::sync::atomic::AtomicBool::new(false);
     let started = Barrier::new(2);

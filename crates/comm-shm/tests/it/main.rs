@@ -2,12 +2,13 @@
 
 mod failures;
 mod footprint;
+mod stress;
 
 use std::time::Duration;
 
-use headspan_comm::conformance::{self, Pattern};
-use headspan_comm::{Comm, Counts, Op, Result, Staged};
-use headspan_comm_shm::{ShmComm, run};
+use headspan_comm::conformance;
+use headspan_comm::{Comm, Counts, Op, Staged};
+use headspan_comm_shm::run;
 use headspan_tensor::Cpu;
 
 const PATIENT: Duration = Duration::from_secs(60);
@@ -44,56 +45,4 @@ fn reductions_run_in_rank_order() {
             assert!(sums.iter().chain(&part).all(|&sum| sum == 1.0));
         });
     }
-}
-
-/// One verified call, whose kind and length follow from `step`.
-fn mixed_call(comm: &ShmComm, step: usize) -> Result<bool> {
-    let (rank, size) = (comm.rank(), comm.size());
-    let pattern = Pattern::new(Some(Op::Sum), size, step as u64);
-    let choice = step.wrapping_mul(0x9e37_79b9) >> 8;
-    // Now and then a length that is lent instead of staged.
-    let len = if choice.is_multiple_of(499) { 2100 } else { choice % 5 };
-    let input: Vec<u64> = (0..len).map(|index| pattern.input(rank, index)).collect();
-    let mut output = input.clone();
-    let came_from = |values: &[u64], sender| {
-        values.iter().enumerate().all(|(index, &value)| value == pattern.input(sender, index))
-    };
-    Ok(match choice / 5 % 5 {
-        0 => {
-            comm.all_reduce(None, &mut output[..], Op::Sum)?;
-            output.iter().enumerate().all(|(index, &sum)| pattern.is_reduction(index, sum))
-        }
-        1 => {
-            comm.broadcast(&mut output[..], step % size)?;
-            came_from(&output, step % size)
-        }
-        2 => {
-            output.resize(len * size, 0);
-            comm.all_gather(Some(&input[..]), &mut output[..], Counts::Equal)?;
-            (0..size).all(|sender| came_from(&output[sender * len..][..len], sender))
-        }
-        3 => {
-            let from = (rank + size - step % size) % size;
-            comm.send_receive(&input[..], (rank + step) % size, &mut output[..], from)?;
-            came_from(&output, from)
-        }
-        _ => {
-            output.resize(len * size, 0);
-            comm.gather(Some(&input[..]), &mut output[..], Counts::Equal, step % size)?;
-            rank != step % size
-                || (0..size).all(|sender| came_from(&output[sender * len..][..len], sender))
-        }
-    })
-}
-
-#[test]
-fn a_hundred_thousand_mixed_calls_on_more_ranks_than_cores() {
-    let cores = std::thread::available_parallelism().unwrap().get();
-    run(cores + 2, PATIENT, |comm| {
-        let half = comm.split(comm.rank() % 2, 0).unwrap();
-        for step in 0..100_000 {
-            let comm = if step % 3 == 0 { &half } else { &comm };
-            assert!(mixed_call(comm, step).unwrap(), "step {step}");
-        }
-    });
 }
