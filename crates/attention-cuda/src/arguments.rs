@@ -3,10 +3,9 @@
 use bytemuck::{NoUninit, Pod, Zeroable};
 use headspan_attention::{Layout, Storage};
 use headspan_cuda::Cuda;
-use headspan_cuda::cudarc::driver::{DeviceRepr, sys};
 
 /// An address in GPU memory, or 0 for none.
-pub(crate) type Address = sys::CUdeviceptr;
+pub(crate) type Address = u64;
 
 macro_rules! arguments {
     ($($name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
@@ -15,9 +14,6 @@ macro_rules! arguments {
         pub(crate) struct $name {
             $(pub(crate) $field: $type,)*
         }
-
-        // SAFETY: it is plain data in C's layout.
-        unsafe impl DeviceRepr for $name {}
     )*};
 }
 
@@ -42,13 +38,6 @@ arguments! {
         padding: i32,
     }
 }
-
-/// What TMA knows about a tensor.
-#[repr(transparent)]
-pub(crate) struct TensorMap(pub(crate) sys::CUtensorMap);
-
-// SAFETY: it is 128 opaque bytes, which kernels take by value.
-unsafe impl DeviceRepr for TensorMap {}
 
 pub(crate) fn bytes_of<T: NoUninit>(values: &[T]) -> &[u8] {
     bytemuck::cast_slice(values)

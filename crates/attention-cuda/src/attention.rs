@@ -33,13 +33,14 @@ impl CudaAttention {
         Ok(Self { launcher: Launcher::new(device)?, ladder, last_rungs: Vec::new() })
     }
 
-    /// Uses only this rung, and the plain one for what it cannot take. Fails if the card lacks it.
+    /// Uses only this rung. Fails if the card lacks it, and so does a call that it cannot take.
+    ///
+    /// A sequence that sees no key may still get its zeros from the plain kernel.
     pub fn with_rung(mut self, rung: Rung) -> Result<Self> {
         let capability = self.ladder.capability;
         if !rung.runs_on(capability) {
-            let refusal =
-                format!("the {rung} kernel cannot run at compute capability {capability}");
-            return Err(DeviceError::Device(refusal).into());
+            let reason = format!("the {rung} kernel cannot run at compute capability {capability}");
+            return Err(DeviceError::Unsupported { reason }.into());
         }
         self.ladder.forced = Some(rung);
         Ok(self)
@@ -73,7 +74,11 @@ impl CudaAttention {
         if plan.problem.rows() == 0 {
             return Ok(());
         }
-        for run in self.ladder.runs(plan.problem.heads, &plan.shapes, call.suits_fast_kernels()) {
+        let unmet_need = call.unmet_need();
+        if let Some(reason) = self.ladder.refusal(&plan.shapes, unmet_need) {
+            return Err(DeviceError::Unsupported { reason }.into());
+        }
+        for run in self.ladder.runs(plan.problem.heads, &plan.shapes, unmet_need.is_none()) {
             self.launcher.attend(&call, &run)?;
             if !self.last_rungs.contains(&run.rung) {
                 self.last_rungs.push(run.rung);
@@ -145,7 +150,7 @@ impl Attention<Cuda> for CudaAttention {
         let (source, mut key) = (cache.bind(plan)?, DefaultHasher::new());
         (plan.argument(), plan.refinements, source, dtype).hash(&mut key);
         (problem.scale.to_bits(), problem.sequences.len()).hash(&mut key);
-        let fast = ladder::suits_tensor_cores(problem, DType::F32, dtype);
+        let fast = ladder::unmet_need(problem, DType::F32, dtype).is_none();
         for run in self.ladder.runs(problem.heads, &plan.shapes, fast) {
             // Only a prefill has its slab among its arguments.
             let slab = run.sight.map(|_| plan.slabs.borrow().entries[run.sequences.start]);

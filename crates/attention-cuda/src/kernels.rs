@@ -44,28 +44,30 @@ impl Variant {
     /// The program, and the kernel's name in it.
     fn source(self) -> (Program, &'static str) {
         let new = |(name, text)| {
-            let with = |program: Program, (name, text)| program.header(name, text);
+            let with = |program: Program, (name, text)| program.with_header(name, text);
             HEADERS.into_iter().fold(Program::new(name, text), with)
         };
         let fast = |file, Tile { element, width }| {
-            new(file).define("ELEMENT", element).define("HEAD_DIM", width)
+            new(file).with_define("ELEMENT", element).with_define("HEAD_DIM", width)
         };
-        let convert = |from, to| new(file!("convert.cu")).define("FROM", from).define("TO", to);
+        let convert =
+            |from, to| new(file!("convert.cu")).with_define("FROM", from).with_define("TO", to);
         match self {
             Self::Plain { query, key } => {
                 let real = if key == DType::F64 { key } else { DType::F32 };
-                let program = new(file!("plain.cu")).define("QUERY", query).define("KEY", key);
-                (program.define("REAL", real), "plain")
+                let program =
+                    new(file!("plain.cu")).with_define("QUERY", query).with_define("KEY", key);
+                (program.with_define("REAL", real), "plain")
             }
             Self::Flash(tile) => (fast(file!("prefill_sm80.cu"), tile), "prefill_sm80"),
             Self::Hopper(tile) => (fast(file!("prefill_sm90.cu"), tile), "prefill_sm90"),
             Self::Decode { tile, query } => {
-                (fast(file!("decode.cu"), tile).define("QUERY", query), "decode")
+                (fast(file!("decode.cu"), tile).with_define("QUERY", query), "decode")
             }
             Self::MergeSplits { width } => {
-                (new(file!("merge_splits.cu")).define("HEAD_DIM", width), "merge_splits")
+                (new(file!("merge_splits.cu")).with_define("HEAD_DIM", width), "merge_splits")
             }
-            Self::Merge(real) => (new(file!("merge.cu")).define("REAL", real), "merge"),
+            Self::Merge(real) => (new(file!("merge.cu")).with_define("REAL", real), "merge"),
             Self::PackQueries { to } => (convert(DType::F32, to), "pack_queries"),
             Self::Append { to } => (convert(DType::F32, to), "append"),
             Self::Export { from, to } => (convert(from, to), "export_keys"),

@@ -34,7 +34,7 @@ pub enum Rung {
 
 impl Rung {
     /// Every rung.
-    pub const ALL: [Self; 4] = [Self::Plain, Self::Flash, Self::Hopper, Self::Decode];
+    pub const ALL: &[Self] = &[Self::Plain, Self::Flash, Self::Hopper, Self::Decode];
 
     /// What users call it.
     pub const fn name(self) -> &'static str {
@@ -66,6 +66,8 @@ impl fmt::Display for Rung {
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Shape {
     pub(crate) queries: usize,
+    /// Whether any query sees a key. If not, there are only zeros to write.
+    pub(crate) sees_keys: bool,
     pub(crate) sight: Option<Sight>,
 }
 
@@ -87,16 +89,25 @@ pub(crate) struct Ladder {
     pub(crate) forced: Option<Rung>,
 }
 
-/// Whether the fast kernels compute this problem on these types. They round f32 queries.
-pub(crate) fn suits_tensor_cores(problem: &Problem, query: DType, key: DType) -> bool {
+/// What the fast kernels need and this problem, on these types, lacks. They round f32 queries.
+pub(crate) fn unmet_need(problem: &Problem, query: DType, key: DType) -> Option<&'static str> {
     let (mask, heads) = (&problem.mask, problem.heads);
-    matches!(key, DType::F16 | DType::Bf16)
-        && (query == key || query == DType::F32)
-        && matches!((heads.key_dim, heads.value_dim), (64, 64) | (128, 128))
-        && heads.query <= MOST_BLOCKS
-        && (problem.scale > 0.0 && (problem.scale as f32).is_normal())
-        && (mask.sinks == 0 || mask.window.is_none())
-        && (mask.blocks.is_none() && mask.dense.is_none())
+    let has_sinks = mask.sinks > 0 && mask.window.is_some();
+    let needs = [
+        (matches!(key, DType::F16 | DType::Bf16), "keys and values in f16 or bf16"),
+        (query == key || query == DType::F32, "queries in f32 or in the type of the keys"),
+        (
+            matches!((heads.key_dim, heads.value_dim), (64, 64) | (128, 128)),
+            "keys and values that are both 64 or both 128 wide",
+        ),
+        (heads.query <= MOST_BLOCKS, "at most 65535 heads"),
+        (problem.scale > 0.0 && (problem.scale as f32).is_normal(), "a positive scale"),
+        (
+            !has_sinks && mask.blocks.is_none() && mask.dense.is_none(),
+            "no mask but causality or a window",
+        ),
+    ];
+    needs.into_iter().find_map(|(is_met, need)| (!is_met).then_some(need))
 }
 
 /// The blocks that decode starts for each sequence and split.
@@ -105,6 +116,20 @@ pub(crate) fn decode_passes(heads: Heads) -> usize {
 }
 
 impl Ladder {
+    /// Why the forced rung cannot take a batch, given what its problem and operands lack.
+    pub(crate) fn refusal(self, shapes: &[Shape], unmet_need: Option<&str>) -> Option<String> {
+        let forced = self.forced?;
+        let is_left_out =
+            |&shape: &Shape| shape.sees_keys && self.rung(shape, unmet_need.is_none()) != forced;
+        let need = unmet_need.unwrap_or(match forced {
+            Rung::Decode => "one query in each sequence",
+            _ => {
+                "under 8 million queries a sequence, and no unseen key between those that they see"
+            }
+        });
+        shapes.iter().any(is_left_out).then(|| format!("the {forced} kernel needs {need}"))
+    }
+
     /// The launches of a batch. `fast` is whether the problem and operands suit the fast kernels.
     pub(crate) fn runs(
         self,
@@ -172,12 +197,16 @@ mod tests {
     const H100: Ladder =
         Ladder { capability: Capability::HOPPER, multiprocessors: 132, forced: None };
 
-    fn launches(ladder: Ladder, lengths: &[(usize, i32)]) -> Vec<(Rung, Range<usize>, usize)> {
+    fn shapes(lengths: &[(usize, i32)]) -> Vec<Shape> {
         let shape = |&(queries, keys): &(usize, i32)| {
             let sight = (keys > 0).then_some(Sight { keys, ..Sight::default() });
-            Shape { queries, sight }
+            Shape { queries, sees_keys: queries > 0 && keys > 0, sight }
         };
-        let shapes: Vec<_> = lengths.iter().map(shape).collect();
+        lengths.iter().map(shape).collect()
+    }
+
+    fn launches(ladder: Ladder, lengths: &[(usize, i32)]) -> Vec<(Rung, Range<usize>, usize)> {
+        let shapes = shapes(lengths);
         let runs = ladder.runs(Heads::new(32, 8, 128), &shapes, true);
         runs.map(|run| (run.rung, run.queries, run.splits)).collect()
     }
@@ -222,19 +251,30 @@ mod tests {
                 (Plain, 13..18, 1)
             ]
         );
+    }
+
+    #[test]
+    fn a_forced_rung_leaves_only_zeros_to_the_plain_one() {
         let decode = Ladder { forced: Some(Decode), ..H100 };
-        assert_eq!(launches(decode, &batch[4..]), [(Decode, 0..1, 16), (Plain, 1..16, 1)]);
+        let refusal = |lengths, need| decode.refusal(&shapes(lengths), need);
+        assert_eq!(refusal(&[(1, 9), (0, 9), (3, 0)], None), None);
+        assert_eq!(launches(decode, &[(1, 9), (3, 0)]), [(Decode, 0..1, 16), (Plain, 1..4, 1)]);
+        let mixed = refusal(&[(1, 9), (5, 9)], None);
+        assert_eq!(mixed.unwrap(), "the decode kernel needs one query in each sequence");
+        assert_eq!(refusal(&[(1, 9)], Some("more")).unwrap(), "the decode kernel needs more");
+        for forced in [None, Some(Plain)] {
+            assert_eq!(Ladder { forced, ..H100 }.refusal(&shapes(&[(5, 9)]), Some("more")), None);
+        }
     }
 
     #[test]
     fn what_the_fast_kernels_lack_goes_to_the_plain_one() {
         let problem = || Problem::new(Heads::new(4, 2, 64), [(9, 9)]);
-        let suits = |problem: Problem| suits_tensor_cores(&problem, Bf16, Bf16);
+        let suits = |problem: Problem| unmet_need(&problem, Bf16, Bf16).is_none();
         assert!(suits(problem()) && suits(problem().with_mask(Mask::window(3))));
-        assert!(suits_tensor_cores(&problem(), F32, F16));
-        assert!(
-            !suits_tensor_cores(&problem(), Bf16, F16) && !suits_tensor_cores(&problem(), F32, F32)
-        );
+        assert_eq!(unmet_need(&problem(), F32, F16), None);
+        assert!(unmet_need(&problem(), Bf16, F16).unwrap().starts_with("queries"));
+        assert!(unmet_need(&problem(), F32, F32).unwrap().starts_with("keys"));
         assert!(!suits(problem().with_mask(Mask::window(3).with_sinks(1))));
         assert!(!suits(problem().with_scale(-1.0)) && !suits(problem().with_scale(0.0)));
         assert!(!suits(Problem::new(Heads::new(4, 2, 96), [(9, 9)])));

@@ -1,16 +1,13 @@
 //! The launches of the ladder's rungs.
 
 use std::f64::consts::LOG2_E;
-use std::mem::MaybeUninit;
-use std::ptr;
 
 use headspan_attention::{Layout, Order, Result};
-use headspan_cuda::cudarc::driver::{DeviceRepr, sys};
-use headspan_cuda::{Cuda, CudaBuffer, Launch, check};
+use headspan_cuda::{Argument, Cuda, CudaBuffer, Launch, TensorMap};
 use headspan_tensor::{DType, Device};
 
 use crate::CudaPlan;
-use crate::arguments::{Address, Operand, Results, Rows, Sight, Source, TensorMap};
+use crate::arguments::{Address, Operand, Results, Rows, Sight, Source};
 use crate::kernels::{Kernels, Tile, Variant};
 use crate::ladder::{self, QUERY_TILE, Run, Rung};
 
@@ -31,11 +28,13 @@ pub(crate) struct Call<'a> {
 }
 
 impl Call<'_> {
-    pub(crate) fn suits_fast_kernels(&self) -> bool {
+    /// What the fast kernels need and this call lacks.
+    pub(crate) fn unmet_need(&self) -> Option<&'static str> {
         let Source { k, v, .. } = self.source;
-        ladder::suits_tensor_cores(&self.plan.problem, self.query_type, self.key_type)
-            && (self.query_type == DType::F32 || self.q.is_aligned())
-            && (k.is_aligned() && v.is_aligned() && (k.head, k.token) == (v.head, v.token))
+        let is_aligned = (self.query_type == DType::F32 || self.q.is_aligned())
+            && (k.is_aligned() && v.is_aligned() && (k.head, k.token) == (v.head, v.token));
+        ladder::unmet_need(&self.plan.problem, self.query_type, self.key_type).or((!is_aligned)
+            .then_some("rows aligned to 16 bytes, with the same strides in keys and values"))
     }
 
     fn tile(&self) -> Tile {
@@ -98,14 +97,14 @@ impl Launcher {
         variant: Variant,
         grid: [usize; 3],
         threads: usize,
-        arguments: &[&dyn DeviceRepr],
+        arguments: &[&dyn Argument],
     ) -> Result<()> {
         if grid.contains(&0) {
             return Ok(());
         }
         let kernel = self.kernels.get(&self.device, variant)?;
         // SAFETY: passed on to the caller.
-        Ok(unsafe { kernel.launch(Launch { grid, threads }, arguments) }?)
+        Ok(unsafe { kernel.launch(Launch::new(grid, threads), arguments) }?)
     }
 
     /// `run` must be one that the ladder gave for `call`.
@@ -140,7 +139,7 @@ impl Launcher {
         let Call { plan, q, source, values, log_sum_exp, .. } = call;
         let (heads, first, count) = (plan.problem.heads, run.queries.start, run.queries.len());
         let grid = [(count * heads.query).div_ceil(4), heads.value_dim.div_ceil(128), 1];
-        let arguments: &[&dyn DeviceRepr] = &[
+        let arguments: &[&dyn Argument] = &[
             &plan.argument(),
             &(first as i32),
             &(count as i32),
@@ -182,15 +181,14 @@ impl Launcher {
         let (splits, scale) = (run.splits as i32, (call.plan.problem.scale * LOG2_E) as f32);
         let grid = [heads.query as usize, run.queries.len().div_ceil(QUERY_TILE), run.splits];
         if run.rung == Rung::Flash {
-            let arguments: &[&dyn DeviceRepr] = &[&q, &k, &v.start, &out, &sight, &heads, &scale];
+            let arguments: &[&dyn Argument] = &[&q, &k, &v.start, &out, &sight, &heads, &scale];
             // SAFETY: these are the parameters of `prefill_sm80`, and the call suits it.
             return unsafe { self.launch(Variant::Flash(tile), grid, 128, arguments) };
         }
-        self.device.bind()?;
-        let q = tensor_map(q, heads.query, tile.width)?;
-        let (k, v) = (tensor_map(k, heads.kv, tile.width)?, tensor_map(v, heads.kv, tile.width)?);
+        let map = |rows, heads| tensor_map(&self.device, rows, heads, tile.width);
+        let (q, k, v) = (map(q, heads.query)?, map(k, heads.kv)?, map(v, heads.kv)?);
         let blocks = self.device.card().multiprocessors.min(grid.iter().product());
-        let arguments: &[&dyn DeviceRepr] = &[&q, &k, &v, &out, &sight, &heads, &splits, &scale];
+        let arguments: &[&dyn Argument] = &[&q, &k, &v, &out, &sight, &heads, &splits, &scale];
         // SAFETY: these are the parameters of `prefill_sm90`, and the call suits it.
         unsafe { self.launch(Variant::Hopper(tile), [blocks, 1, 1], 384, arguments) }
     }
@@ -206,7 +204,7 @@ impl Launcher {
             let to =
                 self.device.scratch::<u16>(&mut self.rounded_queries, tokens * packed.token)?;
             let (to, variant) = (to.address(), Variant::PackQueries { to: call.key_type });
-            let arguments: &[&dyn DeviceRepr] =
+            let arguments: &[&dyn Argument] =
                 &[&call.plan.argument(), &(first as i32), &call.q, &to];
             // SAFETY: these are the parameters of `pack_queries`, and `to` has room for the run.
             unsafe { self.launch(variant, [tokens, 1, 1], COPY_THREADS, arguments) }?;
@@ -218,28 +216,8 @@ impl Launcher {
 
 /// The extent is the number of rows in use, never a cache's capacity: only TMA's zero fill past
 /// the extent keeps a stale NaN out of P V.
-fn tensor_map(rows: Rows, heads: i32, width: usize) -> Result<TensorMap> {
+fn tensor_map(device: &Cuda, rows: Rows, heads: i32, width: usize) -> Result<TensorMap> {
     let extents = [width as u64, heads as u64, rows.tokens as u64];
     let byte_strides = [2 * rows.head, 2 * rows.token as u64];
-    let (tile, element_strides) = ([64, 1, 128], [1; 3]);
-    let mut map = MaybeUninit::uninit();
-    // SAFETY: the arrays have the lengths that rank 3 asks for, and success fills the map.
-    unsafe {
-        let status = sys::cuTensorMapEncodeTiled(
-            map.as_mut_ptr(),
-            sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            3,
-            ptr::without_provenance_mut(rows.start as usize),
-            extents.as_ptr(),
-            byte_strides.as_ptr(),
-            tile.as_ptr(),
-            element_strides.as_ptr(),
-            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-            sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
-            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        );
-        check("describe a tensor to TMA", status)?;
-        Ok(TensorMap(map.assume_init()))
-    }
+    Ok(device.tensor_map(rows.start, extents, byte_strides, [64, 1, 128])?)
 }

@@ -65,13 +65,14 @@ fn check_sizes(problem: &Problem) -> Result<()> {
     let longest = problem.sequences.iter().map(|each| each.total_queries.max(each.total_keys));
     let sizes = [
         ("tokens in a sequence", longest.max().unwrap_or(0)),
+        ("heads before a shard's first", problem.first_head),
         ("sequences", problem.sequences.len()),
         ("rows of results", problem.rows().max(problem.queries())),
         ("values in a token", query.max(1).saturating_mul(key_dim.max(value_dim))),
     ];
     sizes.into_iter().find(|&(_, size)| size > MOST).map_or(Ok(()), |(what, size)| {
-        let refusal = format!("CUDA attention takes up to {MOST} {what}, and got {size}");
-        Err(Error::Device(DeviceError::Device(refusal)))
+        let reason = format!("CUDA attention takes up to {MOST} {what}, and got {size}");
+        Err(Error::Device(DeviceError::Unsupported { reason }))
     })
 }
 
@@ -100,7 +101,8 @@ impl CudaPlan {
         self.shapes.extend(problem.placed().map(|(_, queries, _)| {
             let table = self.queries.address + (queries.first * size_of::<Query>()) as Address;
             let entries = &self.queries.entries[queries.first..][..queries.len];
-            Shape { queries: queries.len, sight: sight::of_prefill(entries, table) }
+            let sees_keys = entries.iter().any(|query| query.sinks > 0 || query.start < query.end);
+            Shape { queries: queries.len, sees_keys, sight: sight::of_prefill(entries, table) }
         }));
         self.problem.assign(problem);
         Ok(())

@@ -55,7 +55,7 @@ pub(crate) struct AttentionArgs {
     /// The largest absolute error that passes
     #[arg(long, value_name = "X", default_value = "0.02", value_parser = not_negative)]
     pub(crate) tolerance: f64,
-    /// Use only this CUDA kernel, and plain for what it cannot take [default: the fastest]
+    /// Use only this CUDA kernel, or fail if it cannot take the problem [default: the fastest]
     #[arg(long, value_name = "KERNEL", value_parser = rung_parser())]
     cuda_kernel: Option<Rung>,
     /// Print one JSON object
@@ -143,8 +143,8 @@ impl AttentionArgs {
 }
 
 fn rung_parser() -> impl TypedValueParser<Value = Rung> {
-    PossibleValuesParser::new(Rung::ALL.map(Rung::name)).try_map(|name| {
-        Rung::ALL.into_iter().find(|rung| rung.name() == name).ok_or("there is no such kernel")
+    PossibleValuesParser::new(Rung::ALL.iter().map(|rung| rung.name())).try_map(|name| {
+        Rung::ALL.iter().copied().find(|rung| rung.name() == name).ok_or("there is no such kernel")
     })
 }
 

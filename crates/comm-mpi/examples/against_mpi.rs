@@ -13,11 +13,12 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use headspan_comm::{Comm, Counts, Op, Result};
-use headspan_comm_mpi::{Mpi, Options};
+use headspan_comm_mpi::{Mpi, MpiOptions};
 use mpi::collective::SystemOperation;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::*;
 
+const TIMEOUT: Duration = Duration::from_secs(300);
 const ROUNDS: usize = 9;
 /// Each round moves about this many bytes, in at most `MOST_CALLS` calls.
 const ROUND_BYTES: usize = 64 << 20;
@@ -90,8 +91,7 @@ impl Case {
     fn in_shared_memory(self, comm: &impl Comm) -> Result<f64> {
         let mut time = [0.0];
         if comm.rank() == 0 {
-            let timeout = Options::default().timeout;
-            time[0] = headspan_comm_shm::run(self.ranks, timeout, |comm| self.through(&comm))
+            time[0] = headspan_comm_shm::run(self.ranks, TIMEOUT, |comm| self.through(&comm))
                 .remove(0)?;
         }
         let world = SimpleCommunicator::world();
@@ -105,7 +105,7 @@ impl Case {
 }
 
 fn main() -> Result<()> {
-    let mpi = Mpi::init(Options::default())?;
+    let mpi = Mpi::init(MpiOptions::abort_after(TIMEOUT, |error| eprintln!("error: {error}")))?;
     let (comm, world) = (mpi.world()?, SimpleCommunicator::world());
     let fresh = std::env::args().any(|argument| argument == "--fresh");
     if comm.rank() == 0 {

@@ -11,7 +11,7 @@ use mpi::ffi::{self, MPI_Comm};
 use mpi::raw::AsRaw;
 use mpi::topology::{Color, Communicator, Group, SimpleCommunicator};
 
-use crate::Options;
+use crate::MpiOptions;
 use crate::collectives::Window;
 use crate::requests::{Request, Requests};
 use crate::session::Session;
@@ -37,7 +37,7 @@ impl MpiComm {
     /// Works on a duplicate of a communicator of a program that has started MPI itself, with at
     /// least `Threading::Funneled`. All its ranks call this, on the thread that started MPI unless
     /// it runs as `Multiple`, and drop the result before they finalise.
-    pub fn adopt(communicator: &SimpleCommunicator, options: Options) -> Result<Self> {
+    pub fn adopt(communicator: &SimpleCommunicator, options: MpiOptions) -> Result<Self> {
         if !mpi::environment::is_initialized() || mpi::environment::is_finalized() {
             let reason = "MPI is not running".into();
             return Err(Error::Transport { operation: "adopting a communicator", reason });

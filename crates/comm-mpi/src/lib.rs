@@ -12,4 +12,4 @@ mod watchdog;
 
 pub use comm::MpiComm;
 pub use mpi;
-pub use session::{Mpi, Options, library_version};
+pub use session::{Mpi, MpiOptions, version};

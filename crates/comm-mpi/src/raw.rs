@@ -70,10 +70,10 @@ impl<T: Element> Reduction<T> {
     /// An average is a sum here; the caller divides.
     pub(crate) fn new(op: Op) -> Self {
         let (builtin, ours): (_, Function) = match op {
-            Op::Sum | Op::Average => (SystemOperation::sum(), step::<T, 0>),
-            Op::Product => (SystemOperation::product(), step::<T, 1>),
-            Op::Min => (SystemOperation::min(), step::<T, 2>),
-            Op::Max => (SystemOperation::max(), step::<T, 3>),
+            Op::Sum | Op::Average => (SystemOperation::sum(), step::<T, { Op::Sum as usize }>),
+            Op::Product => (SystemOperation::product(), step::<T, { Op::Product as usize }>),
+            Op::Min => (SystemOperation::min(), step::<T, { Op::Min as usize }>),
+            Op::Max => (SystemOperation::max(), step::<T, { Op::Max as usize }>),
         };
         // MPI has no 16-bit floats, the vector loops of Open MPI 4.1 saturate narrow integers
         // instead of wrapping, and libraries have compared unsigned integers as signed ones.

@@ -15,13 +15,12 @@ use crate::watchdog::{ABORTED, Watchdog};
 use crate::{MpiComm, raw};
 
 /// How to run over MPI.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 #[non_exhaustive]
-pub struct Options {
-    /// The longest that any call may take. The default is five minutes.
+pub struct MpiOptions {
+    /// The longest that any call may take.
     pub timeout: Duration,
-    /// Is told why, just before a missed deadline ends the job. It runs on another thread. The
-    /// default logs the error through `tracing`.
+    /// Is told why, on another thread, just before a missed deadline ends the process.
     pub on_abort: fn(&Error),
     /// The most elements in one MPI call, which all ranks must agree on. The default, 2²⁷, keeps
     /// the bytes within a 32-bit count too.
@@ -30,19 +29,22 @@ pub struct Options {
     pub launcher_rank: usize,
 }
 
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            timeout: Duration::from_secs(300),
-            on_abort: |error| tracing::error!("{error}"),
-            piece: 1 << 27,
-            launcher_rank: 0,
-        }
+impl MpiOptions {
+    /// A call that takes longer than `timeout` **ends the process** with status 1, once `on_abort`
+    /// has had the error. It cannot return instead: MPI has no way to cancel a collective, and
+    /// would go on using its buffers.
+    pub fn abort_after(timeout: Duration, on_abort: fn(&Error)) -> Self {
+        Self { timeout, on_abort, piece: 1 << 27, launcher_rank: 0 }
+    }
+
+    /// A call waits for as long as MPI does, which may be for ever.
+    pub fn without_deadline() -> Self {
+        Self::abort_after(Duration::MAX, |_| ())
     }
 }
 
 /// The name and version of the MPI library. This works before MPI starts.
-pub fn library_version() -> String {
+pub fn version() -> String {
     let text = mpi::environment::library_version().unwrap_or_default();
     let first = text.split([',', '\n', '\0']).next().unwrap_or_default();
     first.split_whitespace().filter(|&word| word != "Version:").collect::<Vec<_>>().join(" ")
@@ -58,7 +60,7 @@ pub struct Mpi {
 
 impl Mpi {
     /// Starts MPI on this thread, which can happen once in a process.
-    pub fn init(options: Options) -> Result<Self> {
+    pub fn init(options: MpiOptions) -> Result<Self> {
         const OPERATION: &str = "starting MPI";
         let refused =
             |reason: &str| Error::Transport { operation: OPERATION, reason: reason.into() };
@@ -105,15 +107,15 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    pub(crate) fn new(options: Options) -> Result<Self> {
-        let library = library_version();
+    pub(crate) fn new(options: MpiOptions) -> Result<Self> {
+        let library = version();
         let in_place = raw::in_place(&library).ok_or_else(|| Error::Transport {
             operation: "starting MPI",
             reason: format!("{library} is neither Open MPI nor of the MPICH family"),
         })?;
         Ok(Self {
-            watchdog: Watchdog::start(options)?,
             piece: options.piece.clamp(1, i32::MAX as usize),
+            watchdog: Watchdog::start(options)?,
             in_place,
             failure: OnceCell::new(),
             succeeded: Cell::new(false),

@@ -11,7 +11,7 @@ use std::time::Duration;
 use headspan_comm::transport::Deadline;
 use headspan_comm::{Error, Result};
 
-use crate::Options;
+use crate::MpiOptions;
 
 /// How often the watchdog looks, and so how late it may be.
 const TICK: Duration = Duration::from_millis(100);
@@ -35,7 +35,7 @@ pub(crate) struct Watchdog {
 }
 
 impl Watchdog {
-    pub(crate) fn start(options: Options) -> Result<Self> {
+    pub(crate) fn start(options: MpiOptions) -> Result<Self> {
         let state = Arc::new(Mutex::new(State { rank: options.launcher_rank, ..State::default() }));
         let (leash, released) = channel();
         let watched = Arc::clone(&state);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{env, thread};
 
 use headspan_comm::{Comm, Op, Transfer, conformance};
-use headspan_comm_mpi::{Mpi, MpiComm, Options};
+use headspan_comm_mpi::{Mpi, MpiComm, MpiOptions};
 use headspan_tensor::Cpu;
 
 const INSIDE: &str = "HEADSPAN_TEST_RANK";
@@ -37,15 +37,12 @@ fn launch<const N: usize>(sizes: [usize; N], body: impl FnOnce()) -> [(bool, Str
     })
 }
 
-fn options(seconds: u64) -> Options {
-    let mut options = Options::default();
-    options.timeout = Duration::from_secs(seconds);
-    options.on_abort = |error| eprintln!("{error}");
-    options
+fn options(seconds: u64) -> MpiOptions {
+    MpiOptions::abort_after(Duration::from_secs(seconds), |error| eprintln!("{error}"))
 }
 
 /// Requires that `body` passes on every rank of each job.
-fn passes<const N: usize>(sizes: [usize; N], options: Options, body: impl FnOnce(MpiComm)) {
+fn passes<const N: usize>(sizes: [usize; N], options: MpiOptions, body: impl FnOnce(MpiComm)) {
     let jobs = launch(sizes, || {
         let mpi = Mpi::init(options).unwrap();
         body(mpi.world().unwrap());
@@ -58,7 +55,7 @@ fn passes<const N: usize>(sizes: [usize; N], options: Options, body: impl FnOnce
 }
 
 /// Requires that `body` ends a job of 3 ranks, and returns what that printed.
-fn fails(options: Options, body: impl FnOnce(MpiComm)) -> String {
+fn fails(options: MpiOptions, body: impl FnOnce(MpiComm)) -> String {
     let [(succeeded, text)] = launch([3], || {
         let mpi = Mpi::init(options).unwrap();
         body(mpi.world().unwrap());
@@ -83,7 +80,7 @@ mod needs_mpi {
     #[test]
     #[ignore = "needs MPI"]
     fn messages_longer_than_a_piece_arrive_whole() {
-        let mut options = options(100);
+        let mut options = MpiOptions::without_deadline();
         options.piece = 7001;
         passes([3], options, conform);
     }

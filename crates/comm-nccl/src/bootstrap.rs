@@ -113,5 +113,5 @@ pub(crate) fn share_id(host: &impl Comm, api: &Api) -> Result<UniqueId, StartErr
     host.broadcast(&mut report[..], 0)?;
     // A broadcast's root may return before the others have joined it.
     host.barrier()?;
-    decode(&report).map(UniqueId).map_err(StartError::NoId)
+    decode(&report).map(UniqueId).map_err(|reason| StartError::NoId { reason })
 }

@@ -1,4 +1,5 @@
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
 use std::time::Duration;
 use std::{env, fmt};
@@ -363,9 +364,11 @@ impl<H: Comm, D: Gpu> Comm<D> for NcclComm<H, D> {
             }
         })?;
         // The GPU advances the transfers by itself.
-        let result = call.outside(|| work(&|| ()));
-        device.follow(side)?;
-        Ok(result)
+        let result = catch_unwind(AssertUnwindSafe(|| call.outside(|| work(&|| ()))));
+        // Even after a panic, later work must not meet the transfers in their buffers.
+        let followed = device.follow(side);
+        let result = result.unwrap_or_else(|panic| resume_unwind(panic));
+        Ok(followed.map(|()| result)?)
     }
 
     fn split(&self, colour: usize, key: usize) -> Result<Self> {

@@ -43,8 +43,11 @@ pub enum StartError {
         second: usize,
     },
     /// Rank 0 could not open the port at which the ranks meet.
-    #[error("NCCL could not make a unique id on rank 0: {0}")]
-    NoId(String),
+    #[error("NCCL could not make a unique id on rank 0: {reason}")]
+    NoId {
+        /// What NCCL said.
+        reason: String,
+    },
     /// The host communicator failed, or NCCL did while it started.
     #[error(transparent)]
     Comm(#[from] headspan_comm::Error),

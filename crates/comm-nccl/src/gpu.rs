@@ -1,8 +1,7 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use headspan_cuda::cudarc::driver::{CudaEvent, DriverError, sys};
-use headspan_cuda::{Cuda, CudaSlice, check};
+use headspan_cuda::{Cuda, CudaSlice, Event};
 use headspan_tensor::{Device, Element, Result};
 
 /// What NCCL needs of a device. Only [`Cuda`] has it, but through it the tests run all the logic of
@@ -34,7 +33,7 @@ pub trait Gpu: Device {
 }
 
 impl Gpu for Cuda {
-    type Mark = CudaEvent;
+    type Mark = Event;
 
     fn uuid(&self) -> [u8; 16] {
         self.card().uuid
@@ -45,31 +44,22 @@ impl Gpu for Cuda {
     }
 
     fn select(&self) -> Result<*mut c_void> {
-        Ok(self.bind()?.cast())
+        self.raw_stream()
     }
 
     fn sibling(&self) -> Result<Self> {
         Self::new(self.card().ordinal)
     }
 
-    fn mark(&self) -> Result<CudaEvent> {
-        checked("record an event", self.stream().record_event(None))
+    fn mark(&self) -> Result<Event> {
+        self.event()
     }
 
-    fn has_passed(mark: &CudaEvent) -> Result<bool> {
-        checked("select the GPU", mark.context().bind_to_thread())?;
-        // SAFETY: the event is alive. `CudaEvent::is_complete` would take an error for "not yet".
-        match unsafe { sys::cuEventQuery(mark.cu_event()) } {
-            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            status => check("finish its work", status).map(|()| true),
-        }
+    fn has_passed(mark: &Event) -> Result<bool> {
+        mark.has_passed()
     }
 
     fn follow(&self, other: &Self) -> Result<()> {
-        checked("order two streams", self.stream().wait(&other.mark()?))
+        Cuda::follow(self, &other.event()?)
     }
-}
-
-fn checked<T>(doing: &str, result: Result<T, DriverError>) -> Result<T> {
-    result.map_err(|error| check(doing, error.0).expect_err("an error's status is not success"))
 }

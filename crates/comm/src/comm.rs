@@ -1,4 +1,6 @@
-use headspan_tensor::{Cpu, Device, Element};
+use std::fmt;
+
+use headspan_tensor::{Cpu, Device, Element, Slice};
 
 use crate::{Op, Result};
 
@@ -18,7 +20,10 @@ use crate::{Op, Result};
 /// **Failure.** Every wait has a deadline. A call that is refused for its arguments has sent
 /// nothing and leaves the communicator usable. After any other error the contents of the output
 /// are unspecified and further calls fail. A transport that cannot abandon a call, as MPI cannot,
-/// ends the job at the deadline instead of returning.
+/// can only end the job at the deadline, and makes its caller choose that.
+///
+/// **Implementing.** See [`transport`](crate::transport). [`Counts`], [`Op`] and [`Transfer`] are
+/// exhaustive on purpose, since an implementation must handle every case.
 ///
 /// **Tracing.** Each call opens a `DEBUG` span with the target `headspan::comm`, the method's name,
 /// and its share of [`bytes_sent`](Self::bytes_sent) in the field `bytes`. Time that is known to be
@@ -184,4 +189,25 @@ pub enum Transfer<'a, D: Device, T: Element> {
         /// What to send.
         data: &'a D::Slice<T>,
     },
+}
+
+impl<D: Device, T: Element> Transfer<'_, D, T> {
+    pub(crate) fn data(&self) -> &D::Slice<T> {
+        match self {
+            Self::Send { data, .. } | Self::SendToAll { data } => data,
+            Self::Receive { data, .. } | Self::Broadcast { data, .. } => data,
+        }
+    }
+}
+
+impl<D: Device, T: Element> fmt::Debug for Transfer<'_, D, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (len, dtype) = (self.data().len(), T::DTYPE);
+        match self {
+            Self::Send { to, .. } => write!(f, "Send({len} {dtype} to {to})"),
+            Self::Receive { from, .. } => write!(f, "Receive({len} {dtype} from {from})"),
+            Self::Broadcast { root, .. } => write!(f, "Broadcast({len} {dtype} from {root})"),
+            Self::SendToAll { .. } => write!(f, "SendToAll({len} {dtype})"),
+        }
+    }
 }

@@ -28,8 +28,15 @@ pub enum Failure {
     #[error(transparent)]
     Comm(#[from] Error),
     /// A call gave the wrong result.
-    #[error("{0}")]
-    Wrong(String),
+    #[error("rank {rank} of {size}: {finding}")]
+    Wrong {
+        /// The rank that saw it, in the communicator under test or in one split from that.
+        rank: usize,
+        /// That communicator's size.
+        size: usize,
+        /// The call, and what it gave.
+        finding: String,
+    },
 }
 
 impl From<headspan_tensor::Error> for Failure {
@@ -91,7 +98,7 @@ impl<D: Device, C: Comm<D>> Suite<'_, D, C> {
     fn operations<T: Element>(&self) -> Checked {
         // Long enough for the vector loops of a transport's library, with a remainder.
         const LEN: usize = 131;
-        for op in Op::ALL {
+        for &op in Op::ALL {
             self.reduce::<T>(LEN, op, false, None)?;
         }
         if T::DTYPE.is_float() { Ok(()) } else { self.extremes::<T>(LEN) }
@@ -112,11 +119,14 @@ impl<D: Device, C: Comm<D>> Suite<'_, D, C> {
         let (comm, size) = (self.comm, self.comm.size());
         let short = self.device.zeros::<f32>(1)?;
         let mut long = self.device.zeros::<f32>(2 * size + 1)?;
+        let mut vast = vec![usize::MAX; size];
+        vast[comm.rank()] = 1;
         let outcomes = [
             comm.broadcast::<f32>(&mut long, size),
             comm.all_gather::<f32>(Some(&short), &mut long, Counts::Equal),
             comm.all_gather::<f32>(None, &mut long, Counts::PerRank(&[])),
             comm.gather::<f32>(None, &mut long, Counts::PerRank(&vec![usize::MAX; size]), 0),
+            comm.gather::<f32>(Some(&short), &mut long, Counts::PerRank(&vast), 0),
             comm.all_reduce::<f32>(Some(&short), &mut long, Op::Sum),
             comm.reduce_scatter::<f32>(Some(&short), &mut long, Counts::Equal, Op::Sum),
             comm.all_to_all::<f32>(&short, Counts::Equal, &mut long, Counts::Equal),
@@ -202,6 +212,6 @@ impl<D: Device, C: Comm<D>> Suite<'_, D, C> {
             return Ok(());
         }
         let (rank, size) = (self.comm.rank(), self.comm.size());
-        Err(Failure::Wrong(format!("rank {rank} of {size}: {otherwise}")))
+        Err(Failure::Wrong { rank, size, finding: otherwise.to_string() })
     }
 }

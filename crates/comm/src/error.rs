@@ -82,7 +82,7 @@ pub enum Error {
         /// The other rank's call.
         peer_call: String,
     },
-    /// The transport's own library refused.
+    /// The transport, or its library, refused.
     #[error("{operation} failed: {reason}")]
     Transport {
         /// The call.
@@ -90,13 +90,6 @@ pub enum Error {
         /// What the library said.
         reason: String,
     },
-}
-
-impl Error {
-    /// Whether this only passes on another rank's failure, whose own error says more.
-    pub fn is_echo(&self) -> bool {
-        matches!(self, Self::PeerGone { .. })
-    }
 }
 
 /// How a rank left its job.

@@ -19,8 +19,8 @@ pub enum Op {
 }
 
 impl Op {
-    /// Every operation.
-    pub const ALL: [Self; 5] = [Self::Sum, Self::Product, Self::Min, Self::Max, Self::Average];
+    /// Every operation, in the order of their declaration.
+    pub const ALL: &[Self] = &[Self::Sum, Self::Product, Self::Min, Self::Max, Self::Average];
 }
 
 impl fmt::Display for Op {

@@ -268,11 +268,11 @@ impl<D: Device, H: Comm> Comm<D> for Staged<D, H> {
         if self.size() == 1 {
             return self.alone.overlap::<T, R>(transfers, work);
         }
-        let total = transfers.iter().map(|transfer| buffer(transfer).len()).sum();
+        let total = transfers.iter().map(|transfer| transfer.data().len()).sum();
         self.staging::<T, R>(total, |mut stage| {
             let mut on_host = Vec::with_capacity(transfers.len());
             for transfer in &*transfers {
-                let (data, rest) = stage.split_at_mut(buffer(transfer).len());
+                let (data, rest) = stage.split_at_mut(transfer.data().len());
                 stage = rest;
                 let copy = match *transfer {
                     Transfer::Receive { from, .. } => Transfer::Receive { data, from },
@@ -280,7 +280,7 @@ impl<D: Device, H: Comm> Comm<D> for Staged<D, H> {
                         Transfer::Broadcast { data, root }
                     }
                     _ => {
-                        self.device.download::<T>(buffer(transfer), data)?;
+                        self.device.download::<T>(transfer.data(), data)?;
                         match *transfer {
                             Transfer::Send { to, .. } => Transfer::Send { data, to },
                             _ => Transfer::SendToAll { data },
@@ -306,12 +306,5 @@ impl<D: Device, H: Comm> Comm<D> for Staged<D, H> {
 
     fn split(&self, colour: usize, key: usize) -> Result<Self> {
         Ok(Self::new(self.device.clone(), self.host.split(colour, key)?))
-    }
-}
-
-fn buffer<'a, D: Device, T: Element>(transfer: &'a Transfer<'_, D, T>) -> &'a D::Slice<T> {
-    match transfer {
-        Transfer::Send { data, .. } | Transfer::SendToAll { data } => data,
-        Transfer::Receive { data, .. } | Transfer::Broadcast { data, .. } => data,
     }
 }

@@ -40,7 +40,7 @@ fn is_exact<T: Element>(pattern: Pattern, op: Op, ranks: usize, index: usize) ->
 proptest! {
     #[test]
     fn patterns_suit_the_narrowest_types_at_any_rank_count(
-        op in prop::sample::select(&Op::ALL[..]),
+        op in prop::sample::select(Op::ALL),
         ranks in 1..600usize,
         index in 0..1usize << 40,
         seed: u64,

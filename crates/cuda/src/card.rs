@@ -40,6 +40,8 @@ pub struct Card {
     pub name: String,
     /// What tells it from every other GPU, in any process.
     pub uuid: [u8; 16],
+    /// Its domain, bus and device on PCI, or zeros where the driver does not tell.
+    pub pci_address: [u32; 3],
     /// Its generation.
     pub capability: Capability,
     /// The number of its streaming multiprocessors.
@@ -53,9 +55,11 @@ impl Card {
     pub fn new(ordinal: usize) -> Result<Self> {
         let count = count()?;
         if ordinal >= count {
-            return Err(Error::Device(format!(
-                "there is no GPU {ordinal}: this process sees {count}, numbered from 0"
-            )));
+            return Err(Error::Unavailable {
+                reason: format!(
+                    "there is no GPU {ordinal}: this process sees {count}, numbered from 0"
+                ),
+            });
         }
         Self::query(ordinal).map_err(failed("describe the GPU"))
     }
@@ -68,6 +72,12 @@ impl Card {
             ordinal,
             name: result::device::get_name(device)?,
             uuid: result::device::get_uuid(device)?.bytes.map(|byte| byte.to_ne_bytes()[0]),
+            pci_address: [
+                Attribute::CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID,
+                Attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID,
+                Attribute::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID,
+            ]
+            .map(|part| number(part).unwrap_or(0) as u32),
             capability: Capability {
                 major: number(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? as u32,
                 minor: number(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)? as u32,
@@ -80,9 +90,11 @@ impl Card {
     pub(crate) fn check_age(&self) -> Result<()> {
         let (Self { name, capability, .. }, oldest) = (self, Capability::TURING);
         if *capability < oldest {
-            return Err(Error::Device(format!(
-                "the {name} has compute capability {capability}, but {oldest} or later is needed"
-            )));
+            return Err(Error::Unavailable {
+                reason: format!(
+                    "the {name} has compute capability {capability}, but {oldest} or later is needed"
+                ),
+            });
         }
         Ok(())
     }
@@ -103,6 +115,7 @@ mod tests {
             ordinal: 0,
             name: "Tesla P100".into(),
             uuid: [0; 16],
+            pci_address: [0; 3],
             capability: Capability { major, minor },
             multiprocessors: 56,
             l2_bytes: 4 << 20,

@@ -1,5 +1,6 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::ffi::c_void;
 use std::fmt;
 use std::ptr::{null, null_mut};
 use std::rc::Rc;
@@ -8,7 +9,7 @@ use std::sync::Arc;
 use cudarc::driver::{CudaContext, CudaStream, sys};
 use headspan_tensor::{Block, Device, Element, Error, Result, Slice};
 
-use crate::driver::{check, failed};
+use crate::driver::{check, failed, is_done};
 use crate::kernel::Module;
 use crate::replay::Replays;
 use crate::{Card, CudaBuffer, CudaSlice, Program};
@@ -58,38 +59,45 @@ impl Cuda {
         Ok(self.context().mem_get_info().map_err(failed("measure free memory"))?.0)
     }
 
-    /// The context, for libraries that work beside this crate.
-    pub fn context(&self) -> &Arc<CudaContext> {
+    /// The bytes of GPU memory that are taken, by any process.
+    pub fn used_memory(&self) -> Result<usize> {
+        let (free, total) = self.context().mem_get_info().map_err(failed("measure its memory"))?;
+        Ok(total - free)
+    }
+
+    /// Makes this GPU's primary context the thread's current one, and returns the `CUstream`: what
+    /// another library needs to queue work here.
+    pub fn raw_stream(&self) -> Result<*mut c_void> {
+        Ok(self.bind()?.cast())
+    }
+
+    pub(crate) fn context(&self) -> &Arc<CudaContext> {
         self.0.stream.context()
     }
 
-    /// The stream, for libraries that work beside this crate.
-    pub fn stream(&self) -> &Arc<CudaStream> {
+    pub(crate) fn stream(&self) -> &Arc<CudaStream> {
         &self.0.stream
     }
 
     /// Makes this GPU the thread's current one, as a raw call needs, and returns the raw stream.
-    pub fn bind(&self) -> Result<sys::CUstream> {
+    pub(crate) fn bind(&self) -> Result<sys::CUstream> {
         self.context().bind_to_thread().map_err(failed("select the GPU"))?;
         Ok(self.0.stream.cu_stream())
     }
 
     /// Whether all queued work is done. It never waits.
-    pub fn is_idle(&self) -> Result<bool> {
+    pub(crate) fn is_idle(&self) -> Result<bool> {
         let stream = self.bind_unrecorded("ask whether the stream is idle")?;
         // SAFETY: the stream lives as long as `self`.
-        match unsafe { sys::cuStreamQuery(stream) } {
-            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            status => check("finish its work", status).map(|()| true),
-        }
+        is_done(unsafe { sys::cuStreamQuery(stream) })
     }
 
     /// [`bind`](Self::bind), for what a graph cannot hold.
     pub(crate) fn bind_unrecorded(&self, doing: &str) -> Result<sys::CUstream> {
         if self.is_recording() {
-            return Err(Error::Device(format!(
-                "a step that is recorded for replay cannot {doing}"
-            )));
+            return Err(Error::Unsupported {
+                reason: format!("a step that is recorded for replay cannot {doing}"),
+            });
         }
         self.bind()
     }
@@ -121,6 +129,16 @@ impl fmt::Debug for Cuda {
     }
 }
 
+/// Whether `values` are page-locked or managed, so that the GPU reads them where they lie.
+fn is_known_to_driver<T>(values: &[T]) -> bool {
+    let (mut asked, mut kind) = (sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 0_u32);
+    let (mut answer, address) = ((&raw mut kind).cast(), values.as_ptr().addr() as u64);
+    // SAFETY: it writes at most one integer. For ordinary memory that stays zero, whether the call
+    // succeeds or fails, and the manual says both.
+    unsafe { sys::cuPointerGetAttributes(1, &mut asked, &mut answer, address) };
+    kind != 0
+}
+
 impl Device for Cuda {
     type Slice<T: Element> = CudaSlice<T>;
     type Buffer<T: Element> = CudaBuffer<T>;
@@ -135,10 +153,13 @@ impl Device for Cuda {
             return Ok(());
         }
         let stream = self.bind_unrecorded("copy from the host")?;
-        // SAFETY: the lengths are equal, and the driver has read pageable memory on return.
+        let is_read_later = is_known_to_driver(from);
+        // SAFETY: the lengths are equal. The driver stages ordinary memory before it returns, and
+        // any other stays borrowed until the stream is done.
         check("copy to the GPU", unsafe {
             sys::cuMemcpyHtoDAsync_v2(to.address(), from.as_ptr().cast(), size_of_val(from), stream)
-        })
+        })?;
+        if is_read_later { self.synchronize() } else { Ok(()) }
     }
 
     fn download<T: Element>(&self, from: &CudaSlice<T>, to: &mut [T]) -> Result<()> {

@@ -1,21 +1,35 @@
 use std::ffi::{CString, c_void};
 use std::ptr::{self, null_mut};
 
-use cudarc::driver::{DeviceRepr, sys};
+use cudarc::driver::sys;
 use headspan_tensor::{Error, Result};
 
-use crate::{Cuda, Program, check, driver, nvrtc_version};
+use crate::driver::{self, check};
+use crate::{Cuda, Program, nvrtc_version};
 
 /// Enough for any kernel here, so that a launch allocates nothing.
 const MOST_ARGUMENTS: usize = 32;
 
+/// Plain bytes that a kernel can take by value: a number, an address or a `#[repr(C)]` struct.
+pub trait Argument {}
+
+impl<T: bytemuck::NoUninit> Argument for T {}
+
 /// The shape of a launch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Launch {
     /// Blocks along x, y and z. If one is zero, nothing runs.
     pub grid: [usize; 3],
     /// Threads in a block, all along x.
     pub threads: usize,
+}
+
+impl Launch {
+    /// A `grid` of blocks, with `threads` in each.
+    pub const fn new(grid: [usize; 3], threads: usize) -> Self {
+        Self { grid, threads }
+    }
 }
 
 /// A kernel that is loaded on a GPU.
@@ -59,10 +73,12 @@ impl Cuda {
         let status = unsafe { sys::cuModuleLoadData(&mut module, image.as_ptr().cast()) };
         let (driver, (nvrtc, _)) = (driver::start()? / 1000, nvrtc_version()?);
         if status != sys::CUresult::CUDA_SUCCESS && nvrtc > driver {
-            return Err(Error::Device(format!(
-                "a driver for CUDA {driver} cannot load what NVRTC {nvrtc} compiles: \
+            return Err(Error::Unavailable {
+                reason: format!(
+                    "a driver for CUDA {driver} cannot load what NVRTC {nvrtc} compiles: \
                  use NVRTC {driver}, or a newer driver"
-            )));
+                ),
+            });
         }
         check("load a compiled kernel", status).map(|()| Module(module))
     }
@@ -86,7 +102,7 @@ impl Kernel {
     ///
     /// `arguments` must match the kernel's parameters in number, order and layout, and with them
     /// the kernel must stay inside the buffers that it is given.
-    pub unsafe fn launch(&self, launch: Launch, arguments: &[&dyn DeviceRepr]) -> Result<()> {
+    pub unsafe fn launch(&self, launch: Launch, arguments: &[&dyn Argument]) -> Result<()> {
         Error::check_room("the argument list of a kernel", MOST_ARGUMENTS, arguments.len())?;
         if launch.grid.contains(&0) {
             return Ok(());

@@ -5,7 +5,9 @@ use std::{fmt, ptr};
 use cudarc::driver::sys::{self, CUdeviceptr, CUresult};
 use headspan_tensor::{Element, Error, Result, Slice};
 
-use crate::{Cuda, check};
+use crate::Cuda;
+use crate::driver::check;
+use crate::replay::note_freed_buffer;
 
 /// Where a buffer of no elements claims to be: not null, and aligned like any allocation.
 const NOWHERE: CUdeviceptr = 256;
@@ -16,13 +18,14 @@ const NOWHERE: CUdeviceptr = 256;
 /// reference ever covers bytes that the host cannot read.
 #[repr(C)]
 pub struct CudaSlice<T> {
-    element: PhantomData<T>,
+    /// Keeps it on the thread of its buffer, whose graphs alone learn when that is dropped.
+    element: PhantomData<*mut T>,
     units: [()],
 }
 
 impl<T> CudaSlice<T> {
     /// The address of the first element, as a kernel or a library takes it.
-    pub fn address(&self) -> CUdeviceptr {
+    pub fn address(&self) -> u64 {
         ptr::from_ref(self).addr() as CUdeviceptr
     }
 
@@ -134,7 +137,7 @@ impl<T> Drop for CudaBuffer<T> {
     fn drop(&mut self) {
         if self.len > 0 {
             self.device.0.retired.borrow_mut().push(self.address);
-            self.device.0.replays.invalidate();
+            note_freed_buffer();
         }
     }
 }

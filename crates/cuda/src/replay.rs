@@ -10,29 +10,35 @@ use std::ptr::null_mut;
 use cudarc::driver::sys;
 use headspan_tensor::{Error, Result};
 
-use crate::{Cuda, check};
+use crate::Cuda;
+use crate::driver::check;
 
 /// Keys remembered. A batch that shrinks as its sequences end has one key for each size.
 const MOST_KEYS: usize = 32;
+
+thread_local! {
+    /// Counts the buffers dropped. A graph of any stream on this thread may hold the address of one.
+    static FREED: Cell<u64> = const { Cell::new(0) };
+}
+
+pub(crate) fn note_freed_buffer() {
+    FREED.set(FREED.get() + 1);
+}
 
 #[derive(Default)]
 pub(crate) struct Replays {
     /// The most recently used last. A key without a graph has run once.
     known: RefCell<VecDeque<(u64, Option<Graph>)>>,
-    /// A buffer has been dropped, whose address any graph may hold.
-    stale: Cell<bool>,
+    /// What `FREED` was when they were last known to be valid.
+    freed: Cell<u64>,
     recording: Cell<bool>,
     disabled: Cell<bool>,
 }
 
 impl Replays {
-    pub(crate) fn invalidate(&self) {
-        self.stale.set(true);
-    }
-
     fn current(&self) -> std::cell::RefMut<'_, VecDeque<(u64, Option<Graph>)>> {
         let mut known = self.known.borrow_mut();
-        if self.stale.take() {
+        if self.freed.replace(FREED.get()) != FREED.get() {
             known.clear();
         }
         known
@@ -45,7 +51,7 @@ impl Replays {
     }
 
     fn put(&self, key: u64, graph: Option<Graph>) {
-        let graph = graph.filter(|_| !self.stale.get());
+        let graph = graph.filter(|_| self.freed.get() == FREED.get());
         let mut known = self.current();
         if known.len() == MOST_KEYS {
             known.pop_front();
@@ -55,8 +61,8 @@ impl Replays {
 }
 
 impl Cuda {
-    /// Whether steps with a key are replayed, as they are at first. Turn it off where a step waits
-    /// for the host. Turning it off also destroys the graphs, as NCCL needs before its own end.
+    /// Whether steps with a key are replayed, as they are at first. Turning it off destroys the
+    /// graphs, and lets a profiler or a debugger see each launch.
     pub fn set_replay(&self, enabled: bool) {
         self.0.replays.disabled.set(!enabled);
         if !enabled {
@@ -65,7 +71,7 @@ impl Cuda {
     }
 
     /// Whether work is now being recorded into a graph instead of run.
-    pub fn is_recording(&self) -> bool {
+    pub(crate) fn is_recording(&self) -> bool {
         self.0.replays.recording.get()
     }
 
@@ -153,7 +159,7 @@ impl Drop for Recording<'_> {
 
 #[cfg(test)]
 mod tests {
-    use super::{MOST_KEYS, Replays};
+    use super::{MOST_KEYS, Replays, note_freed_buffer};
 
     #[test]
     fn the_least_recent_key_goes_first_and_a_freed_buffer_takes_all() {
@@ -164,7 +170,7 @@ mod tests {
         replays.put(100, None);
         assert!(replays.take(1).is_none() && replays.take(0).is_some());
 
-        replays.invalidate();
+        note_freed_buffer();
         replays.put(7, None);
         assert!(replays.take(100).is_none() && replays.take(7).is_some());
     }

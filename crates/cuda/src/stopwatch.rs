@@ -3,8 +3,8 @@ use std::time::Duration;
 use cudarc::driver::{CudaEvent, sys};
 use headspan_tensor::{Device, Error, Result, Slice};
 
-use crate::driver::failed;
-use crate::{Cuda, CudaBuffer, check};
+use crate::driver::{check, failed};
+use crate::{Cuda, CudaBuffer};
 
 /// The least that is overwritten before a timing. It also keeps the GPU busy while the host queues
 /// the work, so that the time holds no launch delay.
@@ -48,7 +48,8 @@ impl Stopwatch {
         // SAFETY: the driver is loaded, this is the call's signature, and both events are done.
         let status = unsafe {
             let elapsed = sys::culib().get::<Elapsed>(b"cuEventElapsedTime\0".as_slice());
-            let elapsed = elapsed.map_err(|error| Error::Device(error.to_string()))?;
+            let elapsed =
+                elapsed.map_err(|error| Error::Unavailable { reason: error.to_string() })?;
             elapsed(&mut milliseconds, start.cu_event(), end.cu_event())
         };
         check("read its clock", status)?;

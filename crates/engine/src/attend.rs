@@ -85,7 +85,7 @@ pub struct AttendOptions {
     pub split: Split,
     /// The kernel. CUDA has only the online softmax.
     pub algorithm: Algorithm,
-    /// The only CUDA kernel to use, besides the plain one for what it cannot take.
+    /// The only CUDA kernel to use. A problem that it cannot take is an error.
     pub rung: Option<Rung>,
     /// Runs before those that are timed.
     pub warm_up: usize,

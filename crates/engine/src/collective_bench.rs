@@ -6,7 +6,7 @@ mod measure;
 use std::iter;
 
 use headspan_comm::{Comm, Error, Op};
-use headspan_tensor::{DType, Device, bf16, f16};
+use headspan_tensor::{DType, Device, with_element};
 
 pub use self::collective::Collective;
 use self::measure::Bench;
@@ -151,17 +151,8 @@ impl Sweep {
             report(&row)
         };
         for dtype in &self.dtypes {
-            macro_rules! sweep {
-                ($($variant:ident $type:ty),*) => {
-                    match dtype {
-                        $(DType::$variant => {
-                            Bench::<D, C, $type>::new(self, comm, device)?.sweep(&mut report)?
-                        })*
-                    }
-                };
-            }
-            sweep!(F64 f64, F32 f32, F16 f16, Bf16 bf16, I8 i8, U8 u8, I16 i16, U16 u16,
-                I32 i32, U32 u32, I64 i64, U64 u64);
+            with_element!(dtype, |T| Bench::<D, C, T>::new(self, comm, device)?
+                .sweep(&mut report)?);
         }
         Ok(summary)
     }

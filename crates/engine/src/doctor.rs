@@ -117,7 +117,7 @@ pub struct RankReport {
 /// The name and version of this build's MPI library, if it has one.
 pub fn mpi_library() -> Option<String> {
     #[cfg(feature = "mpi")]
-    return Some(headspan_comm_mpi::library_version());
+    return Some(headspan_comm_mpi::version());
     #[cfg(not(feature = "mpi"))]
     None
 }

@@ -25,14 +25,20 @@ impl Cpu {
     /// A device with `threads` threads of its own, the caller's included.
     pub fn new(threads: usize) -> Result<Self> {
         match threads {
-            0 => Err(Error::Device("a CPU device needs at least one thread".into())),
+            0 => {
+                Err(Error::Unsupported { reason: "a CPU device needs at least one thread".into() })
+            }
             1 => Ok(Self::single_threaded()),
             _ => ThreadPoolBuilder::new()
                 .num_threads(threads - 1)
                 .thread_name(|index| format!("headspan-{}", index + 1))
                 .build()
                 .map(|pool| Self { helpers: Helpers::Own(Arc::new(pool)) })
-                .map_err(|error| Error::Device(format!("cannot start {threads} threads: {error}"))),
+                .map_err(|error| Error::Failed {
+                    system: "the system",
+                    doing: format!("start {threads} threads"),
+                    reason: error.to_string(),
+                }),
         }
     }
 

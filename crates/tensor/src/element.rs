@@ -23,6 +23,9 @@ mod sealed {
 macro_rules! elements {
     ($($variant:ident: $type:ident, $from:expr, $to:expr;)*) => {
         /// The type of an [`Element`], as a value.
+        ///
+        /// It is exhaustive on purpose: every transport must reduce every type, so a new one has to
+        /// stop the compiler wherever it is not handled.
         #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
         pub enum DType {
             $(#[doc = concat!("`", stringify!($type), "`")] $variant,)*
@@ -85,4 +88,28 @@ impl DType {
     pub const fn is_float(self) -> bool {
         matches!(self, Self::F64 | Self::F32 | Self::F16 | Self::Bf16)
     }
+}
+
+/// Evaluates an expression with a name for the [`Element`] that a [`DType`] stands for.
+///
+/// ```
+/// use headspan_tensor::{DType, with_element};
+///
+/// assert_eq!(with_element!(DType::Bf16, |T| size_of::<T>()), 2);
+/// ```
+#[macro_export]
+macro_rules! with_element {
+    ($dtype:expr, |$name:ident| $body:expr) => {
+        $crate::with_element!(@each $dtype, $name, $body,
+            F64 f64, F32 f32, F16 $crate::f16, Bf16 $crate::bf16,
+            I8 i8, U8 u8, I16 i16, U16 u16, I32 i32, U32 u32, I64 i64, U64 u64)
+    };
+    (@each $dtype:expr, $name:ident, $body:expr, $($variant:ident $type:ty),*) => {
+        match $dtype {
+            $($crate::DType::$variant => {
+                type $name = $type;
+                $body
+            })*
+        }
+    };
 }

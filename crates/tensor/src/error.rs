@@ -21,9 +21,28 @@ pub enum Error {
         /// Elements given.
         actual: usize,
     },
-    /// The operating system or a driver refused.
-    #[error("{0}")]
-    Device(String),
+    /// The device, or a library that it needs, is missing or too old. Another device may serve.
+    #[error("{reason}")]
+    Unavailable {
+        /// What is lacking, and how to get it.
+        reason: String,
+    },
+    /// The device works, but cannot do what was asked.
+    #[error("{reason}")]
+    Unsupported {
+        /// What was asked, and the limit that it passes.
+        reason: String,
+    },
+    /// A call to a driver, a library or the operating system failed.
+    #[error("{system} could not {doing}: {reason}")]
+    Failed {
+        /// What was called.
+        system: &'static str,
+        /// What the call was for.
+        doing: String,
+        /// What it said.
+        reason: String,
+    },
 }
 
 impl Error {

@@ -1,19 +1,4 @@
-//! What every Headspan crate shares: element types, the [`Device`] trait, and [`Cpu`] with its
-//! thread team.
-//!
-//! ```
-//! use headspan_tensor::{Cpu, Device};
-//!
-//! let cpu = Cpu::new(2)?;
-//! let mut squares = cpu.zeros::<u32>(1000)?;
-//! cpu.for_each_chunk(&mut squares, 100, |chunk, values| {
-//!     for (value, index) in values.iter_mut().zip(100 * chunk as u32..) {
-//!         *value = index * index;
-//!     }
-//! });
-//! assert_eq!(squares[999], 998_001);
-//! # Ok::<(), headspan_tensor::Error>(())
-//! ```
+#![doc = include_str!("../README.md")]
 
 mod cpu;
 mod device;

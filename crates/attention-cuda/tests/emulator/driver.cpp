@@ -94,11 +94,17 @@ int cuGraphLaunch(Graph* graph, Stream* stream) {
 int cuEventCreate(Time** event, unsigned) { return give(event, new Time()); }
 int cuEventDestroy_v2(Time* event) { return delete event, SUCCESS; }
 int cuEventRecord(Time* event, Stream*) { return give(event, std::chrono::steady_clock::now()); }
+int cuEventQuery(Time*) { return SUCCESS; }
+int cuStreamWaitEvent(Stream*, Time*, unsigned) { return SUCCESS; }
 int cuEventElapsedTime(float* milliseconds, Time* start, Time* end) {
   return give(milliseconds, std::chrono::duration<float, std::milli>(*end - *start).count());
 }
 
 int cuMemGetInfo_v2(size_t* free, size_t* total) { return *free = *total = MEMORY, SUCCESS; }
+// Only the type (2) of ordinary host memory, which has none.
+int cuPointerGetAttributes(unsigned count, int* attributes, unsigned** answers, void*) {
+  return count != 1 || *attributes != 2 ? INVALID_VALUE : give(*answers, 0);
+}
 // Memory starts as NaN, and lies between two pages that cannot be touched.
 int cuMemAlloc_v2(char** address, size_t bytes) {
   if (!bytes || !current_context) return INVALID_VALUE;

@@ -102,9 +102,6 @@ struct Communicator {
 
 extern "C" {
 
-int cuEventQuery(Time*) { return SUCCESS; }
-int cuStreamWaitEvent(Stream*, Time*, unsigned) { return SUCCESS; }
-
 int cublasGetProperty(int which, int* value) { return give(value, which ? 0 : 13); }
 int cublasCreate_v2(Blas** handle) { return give(handle, new Blas()); }
 int cublasDestroy_v2(Blas* handle) { return delete handle, SUCCESS; }

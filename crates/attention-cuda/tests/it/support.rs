@@ -11,13 +11,16 @@ pub(crate) fn gpu() -> Cuda {
     Cuda::new(0).unwrap()
 }
 
-/// A kernel held to each rung that the card has.
+/// A kernel held to each rung that the card has. Decode comes first anyway, so its kernel is left
+/// free, and takes the batches that mix rungs.
 pub(crate) fn rungs() -> impl Iterator<Item = (Rung, CudaAttention)> {
     let gpu = gpu();
     let capability = gpu.card().capability;
-    let held =
-        move |rung| (rung, CudaAttention::new(gpu.clone()).unwrap().with_rung(rung).unwrap());
-    Rung::ALL.into_iter().filter(move |rung| rung.runs_on(capability)).map(held)
+    let held = move |rung| match (rung, CudaAttention::new(gpu.clone()).unwrap()) {
+        (Rung::Decode, free) => (rung, free),
+        (_, free) => (rung, free.with_rung(rung).unwrap()),
+    };
+    Rung::ALL.iter().copied().filter(move |rung| rung.runs_on(capability)).map(held)
 }
 
 /// Values of unit variance.
@@ -115,7 +118,7 @@ impl<Q: Storage, K: Storage<Accumulator = Q::Accumulator>> Inputs<Q, K> {
     }
 
     pub(crate) fn answer<D: Device>(&self, kernel: &mut impl Attention<D>) -> Answer {
-        self.answer_after(kernel, 0)
+        self.answer_after(kernel, 0).unwrap()
     }
 
     /// Writes the result `margin` elements into a buffer of NaN, of which no other may change.
@@ -123,7 +126,7 @@ impl<Q: Storage, K: Storage<Accumulator = Q::Accumulator>> Inputs<Q, K> {
         &self,
         kernel: &mut impl Attention<D>,
         margin: usize,
-    ) -> Answer {
+    ) -> headspan_attention::Result<Answer> {
         let (device, plan) = (kernel.device().clone(), kernel.plan(&self.problem).unwrap());
         let (q, [k, v]) = (
             device.buffer(&self.q).unwrap(),
@@ -138,25 +141,32 @@ impl<Q: Storage, K: Storage<Accumulator = Q::Accumulator>> Inputs<Q, K> {
         let q = Operand::<D, Q>::new(&q, self.layouts[0]);
         let (k, v) =
             (Operand::<D, K>::new(&k, self.layouts[1]), Operand::<D, K>::new(&v, self.layouts[2]));
-        kernel.attend(&plan, q, k, v, out).unwrap();
+        kernel.attend(&plan, q, k, v, out)?;
 
         let all = widened(&device.to_vec::<Q::Accumulator>(&all).unwrap());
         assert!(
             all[..margin].iter().chain(&all[margin + len + rows..]).all(|x| x.is_nan()),
             "a stray write"
         );
-        Answer {
+        Ok(Answer {
             values: all[margin..][..len].into(),
             log_sum_exp: all[margin + len..][..rows].into(),
-        }
+        })
     }
 
     /// Holds each rung that takes part of the problem against the reference, and returns those.
     pub(crate) fn check(&self, margin: usize) -> Vec<Rung> {
         let (expected, mut used) = (self.answer(&mut Serial::default()), Vec::new());
         for (rung, mut kernel) in rungs() {
-            let (actual, context) =
-                (self.answer_after(&mut kernel, margin), (rung, self.order, &self.problem));
+            let context = (rung, self.order, &self.problem);
+            let actual = match self.answer_after(&mut kernel, margin) {
+                // A window may leave keys unseen between the queries of an interleaved shard.
+                Err(error) if self.problem.mask.window.is_some() => {
+                    assert!(error.to_string().contains("no unseen key"), "{context:?}: {error}");
+                    continue;
+                }
+                outcome => outcome.unwrap(),
+            };
             assert_close(
                 &actual.values,
                 &expected.values,

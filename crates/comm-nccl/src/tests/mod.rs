@@ -188,7 +188,13 @@ fn the_local_rank_chooses_among_the_visible_gpus() {
     let chosen = |visible| run(3, PATIENT, |host| open_with(&host, Ok(visible), Ok).unwrap());
     assert_eq!([chosen(8), chosen(2), chosen(1)], [[0, 1, 2], [0, 1, 0], [0, 0, 0]]);
 
-    let open = |gpu| if gpu == 2 { Err(DeviceError::Device("it is busy".into())) } else { Ok(()) };
+    let open = |gpu| {
+        if gpu == 2 {
+            Err(DeviceError::Unavailable { reason: "it is busy".into() })
+        } else {
+            Ok(())
+        }
+    };
     let errors = run(3, PATIENT, |host| open_with(&host, Ok(4), open).unwrap_err().to_string());
     assert_eq!(errors, ["rank 2: it is busy"; 3]);
 }

@@ -4,7 +4,7 @@
 //! that type, and a step covers as many elements as the shortest of them has.
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use headspan_tensor::{DType, Element, bf16, f16};
+use headspan_tensor::{DType, Element, bf16, f16, with_element};
 
 use crate::Op;
 
@@ -54,34 +54,14 @@ floats! {
 }
 integers!(i8: i32, u8: u32, i16: i32, u16: u32, i32: i32, u32: u32, i64: i64, u64: u64);
 
-/// Calls a function that is generic over the element type with the type that a [`DType`] names.
-macro_rules! typed {
-    ($dtype:expr, $function:ident $arguments:tt) => {
-        match $dtype {
-            DType::F64 => $function::<f64> $arguments,
-            DType::F32 => $function::<f32> $arguments,
-            DType::F16 => $function::<f16> $arguments,
-            DType::Bf16 => $function::<bf16> $arguments,
-            DType::I8 => $function::<i8> $arguments,
-            DType::U8 => $function::<u8> $arguments,
-            DType::I16 => $function::<i16> $arguments,
-            DType::U16 => $function::<u16> $arguments,
-            DType::I32 => $function::<i32> $arguments,
-            DType::U32 => $function::<u32> $arguments,
-            DType::I64 => $function::<i64> $arguments,
-            DType::U64 => $function::<u64> $arguments,
-        }
-    };
-}
-
 /// `result = left op right`.
 pub fn combine(op: Op, dtype: DType, result: &mut [u8], left: &[u8], right: &[u8]) {
-    typed!(dtype, step(op, result, Some(left), right));
+    with_element!(dtype, |T| step::<T>(op, result, Some(left), right));
 }
 
 /// `result = result op right`.
 pub fn accumulate(op: Op, dtype: DType, result: &mut [u8], right: &[u8]) {
-    typed!(dtype, step(op, result, None, right));
+    with_element!(dtype, |T| step::<T>(op, result, None, right));
 }
 
 /// The last step, once all `ranks` are in `result`: an average divides.
@@ -90,7 +70,7 @@ pub fn finish(op: Op, dtype: DType, result: &mut [u8], ranks: usize) {
         cast_slice_mut::<u8, T>(result).iter_mut().for_each(|sum| *sum = sum.over(ranks));
     }
     if op == Op::Average && !result.is_empty() {
-        typed!(dtype, divide(result, ranks));
+        with_element!(dtype, |T| divide::<T>(result, ranks));
     }
 }
 

@@ -14,6 +14,7 @@ macro_rules! collectives {
     ($($variant:ident $name:literal,)*) => {
         /// A method of [`Comm`](crate::Comm) that communicates.
         #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+        #[non_exhaustive]
         pub enum Collective {
             $(#[doc = concat!("`", $name, "`")] $variant,)*
         }
@@ -145,14 +146,15 @@ pub struct Member {
 }
 
 impl Member {
-    /// Rank `rank` of `size`, which has sent nothing.
+    /// Rank `rank` of `size`, which has sent nothing. Panics unless it is below `size`.
     pub fn new(rank: usize, size: usize) -> Self {
+        assert!(rank < size, "there is no rank {rank} of {size}");
         Self { rank, size, sent: Arc::default() }
     }
 
     /// The same rank's place in a communicator split from this one.
     pub fn child(&self, rank: usize, size: usize) -> Self {
-        Self { rank, size, sent: Arc::clone(&self.sent) }
+        Self { sent: Arc::clone(&self.sent), ..Self::new(rank, size) }
     }
 
     /// This rank's index.

@@ -34,7 +34,6 @@ impl<'a> Parts<'a> {
         counts: Counts<'a>,
         size: usize,
     ) -> Result<Self> {
-        // A sum that saturates is longer than any buffer, and so is refused.
         let total = match counts {
             Counts::Equal => each.saturating_mul(size),
             Counts::PerRank(counts) => {
@@ -42,6 +41,8 @@ impl<'a> Parts<'a> {
                 counts.iter().fold(0, |sum: usize, &count| sum.saturating_add(count))
             }
         };
+        // A rank that does not hold the whole has no buffer to check this against.
+        check_len(operation, "the longest buffer", total.min(isize::MAX as usize), total)?;
         Ok(Self { counts, size, total })
     }
 

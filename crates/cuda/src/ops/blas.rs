@@ -10,6 +10,7 @@ use cudarc::cublas::sys::{
 };
 use headspan_tensor::{DType, Device, Element, Error, Result, Slice};
 
+use crate::driver::recent_enough;
 use crate::{Cuda, CudaBuffer, CudaSlice};
 
 /// What NVIDIA recommends for Hopper. With a workspace of our own, a product allocates nothing, so
@@ -27,7 +28,11 @@ pub(super) struct Blas {
 fn check(doing: &str, status: cublasStatus_t) -> Result<()> {
     match status {
         cublasStatus_t::CUBLAS_STATUS_SUCCESS => Ok(()),
-        _ => Err(Error::Device(format!("cuBLAS could not {doing}: {status:?}"))),
+        _ => Err(Error::Failed {
+            system: "cuBLAS",
+            doing: doing.into(),
+            reason: format!("{status:?}"),
+        }),
     }
 }
 
@@ -41,11 +46,9 @@ pub fn cublas_version() -> Result<(i32, i32)> {
 fn load() -> Result<(i32, i32)> {
     // SAFETY: loading NVIDIA's library runs only its own initialisers.
     if !unsafe { sys::is_culib_present() } {
-        return Err(Error::Device(
-            "a model on CUDA needs cuBLAS, and libcublas.so was not found: install CUDA 12 or \
-             later, or PyPI's nvidia-cublas, and put its folder in LD_LIBRARY_PATH"
-                .into(),
-        ));
+        let reason = "a model on CUDA needs cuBLAS, and libcublas.so was not found: install CUDA 12 \
+                      or later, or PyPI's nvidia-cublas, and put its folder in LD_LIBRARY_PATH";
+        return Err(Error::Unavailable { reason: reason.into() });
     }
     let property = |which| {
         let mut value = 0;
@@ -53,7 +56,10 @@ fn load() -> Result<(i32, i32)> {
         check("tell its version", unsafe { sys::cublasGetProperty(which, &mut value) })
             .map(|()| value)
     };
-    Ok((property(Property::MAJOR_VERSION)?, property(Property::MINOR_VERSION)?))
+    recent_enough(
+        "cuBLAS",
+        (property(Property::MAJOR_VERSION)?, property(Property::MINOR_VERSION)?),
+    )
 }
 
 fn pointer<T, U>(slice: &CudaSlice<T>) -> *mut U {
@@ -94,7 +100,7 @@ impl Blas {
         let [Ok(m), Ok(n), Ok(k), Ok(stride)] =
             [rows, tokens, columns, stride].map(c_int::try_from)
         else {
-            return Err(Error::Device("a product is too large for cuBLAS".into()));
+            return Err(Error::Unsupported { reason: "a product is too large for cuBLAS".into() });
         };
         let f32_type = cudaDataType::CUDA_R_32F;
         let dtype = if T::DTYPE == DType::Bf16 { cudaDataType::CUDA_R_16BF } else { f32_type };

@@ -19,16 +19,16 @@ pub(super) const TILE: usize = 2048;
 macro_rules! program {
     ($file:literal) => {
         Program::new($file, include_str!(concat!("kernels/", $file)))
-            .header("common.cuh", include_str!("kernels/common.cuh"))
+            .with_header("common.cuh", include_str!("kernels/common.cuh"))
     };
 }
 
 fn rowwise() -> Program {
-    program!("rowwise.cu").define("RUN", RUN)
+    program!("rowwise.cu").with_define("RUN", RUN)
 }
 
 fn top_k() -> Program {
-    program!("top_k.cu").define("TILE", TILE)
+    program!("top_k.cu").with_define("TILE", TILE)
 }
 
 fn weights(dtype: DType) -> Program {
@@ -38,9 +38,9 @@ fn weights(dtype: DType) -> Program {
         _ => "float",
     };
     program!("weights.cu")
-        .define("WEIGHT", name)
-        .define("PACK", PACK)
-        .define("BLOCK_ROWS", BLOCK_ROWS)
+        .with_define("WEIGHT", name)
+        .with_define("PACK", PACK)
+        .with_define("BLOCK_ROWS", BLOCK_ROWS)
 }
 
 /// Declares a set of kernels, whose fields are named as their entry points are.
@@ -89,7 +89,7 @@ impl OnWeights {
 
 /// A one-dimensional grid.
 pub(super) const fn blocks(blocks: usize, threads: usize) -> Launch {
-    Launch { grid: [blocks, 1, 1], threads }
+    Launch::new([blocks, 1, 1], threads)
 }
 
 /// A grid of at least `count` threads.

@@ -109,7 +109,7 @@ impl Ops<Cuda> for CudaOps {
         out: &mut CudaSlice<f32>,
     ) -> Result<()> {
         let Matrix { rows, columns, .. } = table.matrix;
-        DeviceError::check_len("the embeddings", out.len(), tokens.len() * columns)?;
+        DeviceError::check_len("the embeddings", out.len(), tokens.len().saturating_mul(columns))?;
         // SAFETY: there is a row of `out` for each token, and the kernel checks each against `rows`.
         Ok(unsafe {
             table.kernels.embed.launch(
@@ -184,8 +184,9 @@ impl Ops<Cuda> for CudaOps {
         if dim == 0 || !dim.is_multiple_of(2) {
             return Err(Error::Shape("rotary embedding needs heads of an even width"));
         }
-        let (tokens, heads) = (angles.len() / dim, query_heads + 2 * kv_heads);
-        DeviceError::check_len("the heads to turn", qkv.len(), tokens * heads * dim)?;
+        let (tokens, heads) =
+            (angles.len() / dim, kv_heads.saturating_mul(2).saturating_add(query_heads));
+        DeviceError::check_len("the heads to turn", qkv.len(), heads.saturating_mul(tokens * dim))?;
         let mut gains = [(NULL, 0.0); 2];
         for (gain, norm) in gains.iter_mut().zip(norms.iter().flatten()) {
             DeviceError::check_len("a head's norm", norm.weight.len(), dim)?;
@@ -195,7 +196,7 @@ impl Ops<Cuda> for CudaOps {
         // SAFETY: the lengths are checked, and spare warps return at once.
         Ok(unsafe {
             self.rowwise.rope.launch(
-                threads(tokens * (query_heads + kv_heads) * WARP),
+                threads((tokens * query_heads + tokens * kv_heads) * WARP),
                 &[
                     &qkv.address(),
                     &angles.address(),

@@ -12,7 +12,8 @@ use crate::Capability;
 
 /// The source of some kernels, with the macros that choose a variant of them.
 ///
-/// NVRTC has no toolkit headers, so a source includes only what [`header`](Self::header) gives it.
+/// NVRTC has no toolkit headers, so a source includes only what
+/// [`with_header`](Self::with_header) gives it.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Program {
     source: File,
@@ -44,14 +45,14 @@ impl Program {
 
     /// Lets the source say `#include "name"`.
     #[must_use]
-    pub fn header(mut self, name: &'static str, text: &'static str) -> Self {
+    pub fn with_header(mut self, name: &'static str, text: &'static str) -> Self {
         self.headers.push(File { name, text });
         self
     }
 
     /// Defines a macro.
     #[must_use]
-    pub fn define(mut self, name: &str, value: impl Display) -> Self {
+    pub fn with_define(mut self, name: &str, value: impl Display) -> Self {
         self.defines.push(format!("-D{name}={value}"));
         self
     }

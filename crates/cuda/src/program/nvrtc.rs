@@ -7,6 +7,7 @@ use headspan_tensor::{Error, Result};
 
 use super::{Compiled, Program};
 use crate::Capability;
+use crate::driver::recent_enough;
 
 /// The major and minor version of NVRTC, or why it cannot be used.
 pub fn version() -> Result<(i32, i32)> {
@@ -17,24 +18,22 @@ pub fn version() -> Result<(i32, i32)> {
 fn load() -> Result<(i32, i32)> {
     // SAFETY: loading NVIDIA's library runs only its own initialisers.
     if !unsafe { sys::is_culib_present() } {
-        return Err(Error::Device(
-            "CUDA kernels are compiled by NVRTC, and libnvrtc.so was not found: install CUDA 12 \
-             or later, or PyPI's nvidia-cuda-nvrtc, and put its folder in LD_LIBRARY_PATH"
-                .into(),
-        ));
+        let reason = "CUDA kernels are compiled by NVRTC, and libnvrtc.so was not found: install CUDA \
+                      12 or later, or PyPI's nvidia-cuda-nvrtc, and put its folder in LD_LIBRARY_PATH";
+        return Err(Error::Unavailable { reason: reason.into() });
     }
     let (mut major, mut minor) = (0, 0);
     // SAFETY: the library is there, and every version has this call.
     check(unsafe { sys::nvrtcVersion(&mut major, &mut minor) })?;
-    if major < 12 {
-        let found = format!("NVRTC {major}.{minor} was found, but 12.0 or later is needed");
-        return Err(Error::Device(found));
-    }
-    Ok((major, minor))
+    recent_enough("NVRTC", (major, minor))
 }
 
 fn check(status: nvrtcResult) -> Result<()> {
-    status.result().map_err(|_| Error::Device(format!("NVRTC failed with {status:?}")))
+    status.result().map_err(|_| failed("answer a call".into(), format!("{status:?}")))
+}
+
+fn failed(doing: String, reason: String) -> Error {
+    Error::Failed { system: "NVRTC", doing, reason }
 }
 
 /// The architecture to compile for, given those that NVRTC knows, each as 10 major + minor.
@@ -56,8 +55,8 @@ pub(super) fn options(program: &Program, capability: Capability) -> Result<Vec<S
     let mut known = vec![0; count as usize];
     // SAFETY: there is room for as many as NVRTC has counted.
     check(unsafe { sys::nvrtcGetSupportedArchs(known.as_mut_ptr()) })?;
-    let architecture = architecture(capability, &known).ok_or_else(|| {
-        Error::Device(format!("NVRTC {major}.{minor} has dropped compute capability {capability}"))
+    let architecture = architecture(capability, &known).ok_or_else(|| Error::Unavailable {
+        reason: format!("NVRTC {major}.{minor} has dropped compute capability {capability}"),
     })?;
     let fixed = [&format!("-arch={architecture}"), "-std=c++17", "--ptxas-options=-v"];
     Ok(fixed.into_iter().map(String::from).chain(program.defines.iter().cloned()).collect())
@@ -91,8 +90,12 @@ pub(super) fn compile(program: &Program, capability: Capability) -> Result<Compi
         unsafe { sys::nvrtcCompileProgram(handle.0, options.len() as i32, options.as_ptr()) };
     let log = handle.read(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog)?;
     let log = String::from_utf8_lossy(&log).trim_end_matches(['\0', '\n']).to_owned();
-    check(status)
-        .map_err(|error| Error::Device(format!("{error} on {}: {log}", program.source.name)))?;
+    if status != nvrtcResult::NVRTC_SUCCESS {
+        return Err(failed(
+            format!("compile {}", program.source.name),
+            format!("{status:?}: {log}"),
+        ));
+    }
     let image = if is_ptx {
         handle.read(sys::nvrtcGetPTXSize, sys::nvrtcGetPTX)?
     } else {
@@ -110,7 +113,8 @@ struct Strings {
 impl Strings {
     fn new<'a>(texts: impl Iterator<Item = &'a str>) -> Result<Self> {
         let owners: Result<Vec<_>, _> = texts.map(CString::new).collect();
-        let owners = owners.map_err(|_| Error::Device("a kernel's source holds a zero".into()))?;
+        let owners = owners
+            .map_err(|_| Error::Unsupported { reason: "a kernel's source holds a zero".into() })?;
         Ok(Self { pointers: owners.iter().map(|text| text.as_ptr()).collect(), _owners: owners })
     }
 }

@@ -3,7 +3,6 @@
 use headspan_comm::{Comm, Counts, Op, Result, Staged, Transfer};
 use headspan_comm_nccl::{NcclComm, StartError, open_gpu};
 use headspan_cuda::Cuda;
-use headspan_cuda::cudarc::driver::sys::CUdevice_attribute as Attribute;
 use headspan_tensor::Element;
 
 use super::forward::forward;
@@ -57,17 +56,7 @@ impl Gpu {
 
     /// The bytes of the GPU's memory that are taken, by any process; zero if it cannot tell.
     pub(crate) fn memory_in_use(&self) -> u64 {
-        self.device.context().mem_get_info().map_or(0, |(free, total)| (total - free) as u64)
-    }
-
-    /// The GPU's domain, bus and device on PCI, or zeros where the driver does not tell.
-    pub fn pci_address(&self) -> [i32; 3] {
-        [
-            Attribute::CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID,
-            Attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID,
-            Attribute::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID,
-        ]
-        .map(|attribute| self.device.context().attribute(attribute).unwrap_or(0))
+        self.device.used_memory().unwrap_or(0) as u64
     }
 }
 

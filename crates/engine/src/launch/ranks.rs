@@ -107,9 +107,8 @@ impl<T: Send + 'static, E: From<LaunchError> + Send + 'static> Ranks<T, E> {
     ) -> Result<Self, E> {
         use headspan_comm::Comm;
 
-        let mut mpi_options = headspan_comm_mpi::Options::default();
-        mpi_options.timeout = options.timeout;
-        mpi_options.on_abort = options.on_abort;
+        let mut mpi_options =
+            headspan_comm_mpi::MpiOptions::abort_after(options.timeout, options.on_abort);
         mpi_options.launcher_rank = launcher.map_or(0, |launcher| launcher.rank);
         let placed = sender.clone();
         self.spawn(&sender, move || {

@@ -1,6 +1,8 @@
 //! CUDA's operations, the model and NCCL: on a GPU, and without one on an emulator.
 
 mod emulated;
+#[path = "../../../attention-cuda/tests/emulator/mod.rs"]
+mod emulator;
 #[cfg(feature = "mpi")]
 #[path = "../../examples/nccl_all_reduce.rs"]
 mod example;

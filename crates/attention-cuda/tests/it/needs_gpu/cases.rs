@@ -70,6 +70,20 @@ fn nan_at_a_visible_key_is_not_swallowed() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn a_forced_kernel_refuses_what_it_cannot_take() {
+    let problem = Problem::new(Heads::new(1, 1, 64), [(3, 9)]);
+    let inputs = Inputs::<f32, f32>::new(&problem, Order::TokenMajor, 0);
+    let forced = CudaAttention::new(gpu()).unwrap().with_rung(Rung::Flash);
+    let refusal = forced.and_then(|mut kernel| inputs.answer_after(&mut kernel, 0)).unwrap_err();
+    let cause = match Rung::Flash.runs_on(gpu().card().capability) {
+        true => "the flash kernel needs keys and values in f16 or bf16",
+        false => "the flash kernel cannot run at",
+    };
+    assert!(refusal.to_string().starts_with(cause), "{refusal}");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn int8_and_short_buffers_are_refused() {
     let (gpu, heads) = (gpu(), Heads::new(1, 1, 64));
     let mut kernel = CudaAttention::new(gpu.clone()).unwrap();

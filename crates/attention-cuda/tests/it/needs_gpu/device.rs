@@ -49,11 +49,12 @@ fn a_step_runs_once_for_each_call_and_survives_a_failed_recording() -> Result<()
         gpu.step(Some(1), || {
             calls += 1;
             // SAFETY: the kernel takes a pointer to one integer.
-            unsafe { count.launch(Launch { grid: [1; 3], threads: 1 }, &[&total.address()]) }
+            unsafe { count.launch(Launch::new([1; 3], 1), &[&total.address()]) }
         })
     };
     (0..5).try_for_each(|_| step())?;
-    drop(gpu.zeros::<u8>(1)?);
+    // A graph may hold the address of any stream's buffer.
+    drop(crate::support::gpu().zeros::<u8>(1)?);
     (0..4).try_for_each(|_| step())?;
 
     gpu.step(Some(2), || gpu.synchronize())?;

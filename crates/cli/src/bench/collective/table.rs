@@ -14,7 +14,7 @@ const COLUMNS: &str = "\
 /// A rank's line in the list of devices.
 pub(super) fn rank(rank: usize, pid: u32, host: &str, gpu: Option<&Gpu>) -> String {
     let device = gpu.map_or(" 0 [0000:00:00] CPU".into(), |gpu| {
-        let (card, [domain, bus, slot]) = (gpu.device.card(), gpu.pci_address());
+        let (card, [domain, bus, slot]) = (gpu.device.card(), gpu.device.card().pci_address);
         format!("{:2} [{domain:04x}:{bus:02x}:{slot:02x}] {}", card.ordinal, card.name)
     });
     format!("#  Rank {rank:2} Group  0 Pid {pid:6} on {host:>10} device {device}\n")

@@ -158,6 +158,17 @@ fn norms_and_rotations_match() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn head_counts_whose_sum_wraps_are_refused() {
+    let (mut ops, _) = both(Activations::F32);
+    let [mut qkv, angles] = [0; 2].map(|_| poisoned(ops.device(), 2));
+    let (query_heads, kv_heads) = (1, usize::MAX / 2 + 1);
+    let rotation = Rotation { query_heads, kv_heads, dim: 2, angles: &*angles, norms: None };
+    let refusal = ops.rope(&mut qkv, rotation).unwrap_err().to_string();
+    assert!(refusal.starts_with("the heads to turn holds 2 elements"), "{refusal}");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn the_top_logits_match_with_ties_and_nan() {
     let (mut ops, mut cpu) = both(Activations::F32);
     let gpu = ops.device().clone();
