@@ -132,9 +132,7 @@ impl AttentionArgs {
         fields["seconds"] = json!(seconds);
         fields["algorithm"] = json!(algorithm.to_string());
         fields["isa"] = json!(isa.to_string());
-        if let Some(gpu) = gpu {
-            fields["gpu"] = json!(gpu);
-        }
+        fields["gpu"] = json!(gpu);
         fields["strategy"] = json!(strategy.to_string());
         fields["ranks"] = json!(ranks);
         fields["threads"] = json!(threads);
@@ -161,6 +159,10 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let format = args.output.as_deref().map(Format::of).transpose()?;
     if !holds_root() {
         return Ok(attend(&options, None).map(drop)?);
+    }
+    if let Some(output) = args.output.as_deref().filter(|output| is_same_file(output, &args.input))
+    {
+        return Err(exit::usage(format!("--output {} would replace the input", output.display())));
     }
     let Input { case, result_shape, is_f64, expected } =
         Input::read(&args.input, args.attention.mask())?;
@@ -199,6 +201,10 @@ pub(crate) fn run(args: Args) -> Result<()> {
         );
     }
     reported
+}
+
+fn is_same_file(one: &Path, other: &Path) -> bool {
+    matches!((one.canonicalize(), other.canonicalize()), (Ok(one), Ok(other)) if one == other)
 }
 
 #[derive(Clone, Copy)]

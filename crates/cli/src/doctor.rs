@@ -10,7 +10,7 @@ use crate::output;
 #[derive(Args, Debug)]
 #[command(after_help = "Examples:\n  headspan doctor --ranks 2\n  mpirun -np 4 headspan doctor")]
 pub(crate) struct DoctorArgs {
-    /// Print one JSON object instead of the report
+    /// Print one JSON object
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -19,13 +19,10 @@ pub(crate) struct DoctorArgs {
 
 pub(crate) fn run(args: DoctorArgs) -> Result<()> {
     let Some(diagnosis) = doctor::diagnose(&args.compute.options()?)? else { return Ok(()) };
-    if args.json {
-        output::json(&diagnosis)?;
-    } else {
-        output::text(report(&diagnosis))?;
-    }
+    let printed =
+        if args.json { output::json(&diagnosis) } else { output::text(report(&diagnosis)) };
     ensure!(diagnosis.wrong == 0, "the trial all-reduce gave wrong results");
-    Ok(())
+    printed
 }
 
 fn report(diagnosis: &Diagnosis) -> String {

@@ -1,7 +1,7 @@
 //! From a command's result to its message and exit status.
 
+use std::fmt;
 use std::process::ExitCode;
-use std::{fmt, io};
 
 use crate::output;
 
@@ -27,14 +27,10 @@ pub(crate) fn status(result: anyhow::Result<()>) -> ExitCode {
     match result {
         Ok(()) => ExitCode::SUCCESS,
         // The reader has all that it wants, as with `| head`.
-        Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) if error.is::<output::ClosedPipe>() => ExitCode::SUCCESS,
         Err(error) => {
             output::note(format_args!("error: {error:#}"));
             ExitCode::from(if error.chain().any(|cause| cause.is::<Usage>()) { 2 } else { 1 })
         }
     }
-}
-
-fn is_closed_pipe(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<io::Error>().is_some_and(|io| io.kind() == io::ErrorKind::BrokenPipe)
 }

@@ -1,19 +1,29 @@
 //! `headspan gke`: GPUDirect-TCPX and TCPXO on GKE Autopilot.
 
-use std::fs::{self, Permissions};
+use std::fs;
 use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::TypedValueParser;
 use clap::{Args, CommandFactory, Subcommand};
 use headspan_gke::{Checker, Finding, Job, Setup, Severity, Stack, Verifier};
 use serde::Serialize;
 
 use crate::exit::usage;
 use crate::output_file::OutputFile;
-use crate::{input, output};
+use crate::strategy::one_of;
+use crate::{input, output, size};
+
+/// Millions of lines of `NCCL_DEBUG=INFO`.
+const MAX_LOG_BYTES: usize = 256 << 20;
+
+pub(crate) const EXAMPLES: &str = "\
+Examples:
+  headspan gke setup --stack tcpxo --project my-project --region us-central1 --cluster a3 --prefix a3
+  headspan gke job --stack tcpxo --nodes 2 --zone us-central1-c --image example.com/headspan:1 > job.yaml
+  headspan gke check job.yaml
+  kubectl logs job/headspan-launcher | headspan gke verify -";
 
 const SETUP_EXAMPLE: &str = "\
 Example:
@@ -22,8 +32,8 @@ Example:
 
 const JOB_EXAMPLES: &str = "\
 Examples:
-  headspan gke job --stack tcpxo --nodes 2 --zone us-central1-c --image IMAGE | kubectl apply -f -
-  headspan gke job --stack tcpxo --nodes 2 --zone us-central1-c --image IMAGE --token-secret hub \\
+  headspan gke job --stack tcpxo --nodes 2 --zone us-central1-c --image \"$IMAGE\" | kubectl apply -f -
+  headspan gke job --stack tcpxo --nodes 2 --zone us-central1-c --image \"$IMAGE\" --token-secret hub \\
     -- headspan generate --device cuda --model Qwen/Qwen3-32B \"Why is the sky blue?\"";
 
 const CHECK_EXAMPLES: &str = "\
@@ -78,13 +88,13 @@ pub(crate) struct SetupArgs {
     #[arg(long, value_delimiter = ',', value_name = "RANGES")]
     subnet_ranges: Option<Vec<String>>,
     /// The addresses that the firewall rules admit
-    #[arg(long, default_value = Setup::SOURCE_RANGE, value_name = "RANGE")]
+    #[arg(long, default_value = Setup::DEFAULT_SOURCE_RANGE, value_name = "RANGE")]
     source_range: String,
     /// The revision of Google's installer and injector manifests
-    #[arg(long, default_value = Setup::REVISION)]
+    #[arg(long, default_value = Setup::DEFAULT_REVISION)]
     revision: String,
     /// The folder for setup.sh, networks.yaml and teardown.sh
-    #[arg(long, short, default_value = "gke-setup", value_name = "FOLDER")]
+    #[arg(long, default_value = "gke-setup", value_name = "FOLDER")]
     output: PathBuf,
     /// Replace files in that folder that differ
     #[arg(long)]
@@ -103,7 +113,7 @@ pub(crate) struct JobArgs {
     #[arg(long)]
     image: String,
     /// The job's name
-    #[arg(long, default_value = Job::NAME)]
+    #[arg(long, default_value = Job::DEFAULT_NAME)]
     name: String,
     /// The job's namespace [default: kubectl's current one]
     #[arg(long)]
@@ -130,13 +140,13 @@ pub(crate) struct JobArgs {
     #[arg(long, value_name = "NAME")]
     token_secret: Option<String>,
     /// The token's key in that Secret
-    #[arg(long, default_value = Job::TOKEN_KEY, value_name = "KEY", requires = "token_secret")]
+    #[arg(long, default_value = Job::DEFAULT_TOKEN_KEY, value_name = "KEY", requires = "token_secret")]
     token_key: String,
     /// A further variable for the ranks; may be repeated
     #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
     env: Vec<(String, String)>,
     /// The port of the image's sshd
-    #[arg(long, default_value_t = Job::SSH_PORT, value_name = "PORT")]
+    #[arg(long, default_value_t = Job::DEFAULT_SSH_PORT, value_name = "PORT")]
     ssh_port: u16,
     /// What each rank runs; `headspan` may be left out [default: bench collective all_gather on NCCL]
     #[arg(last = true)]
@@ -169,31 +179,21 @@ pub(crate) struct VerifyArgs {
     /// The share of the published bandwidth that every size must reach
     #[arg(long, default_value_t = Verifier::default().min_percent, value_name = "PERCENT")]
     min_percent: f64,
-    /// The smallest size to compare, in bytes or with K, M or G
-    #[arg(long, default_value = "1M", value_name = "SIZE", value_parser = size)]
-    min_size: u64,
-    /// Print the verdict as one JSON object
+    /// The smallest size to compare; K, M and G are powers of 1024
+    #[arg(long, default_value = "1M", value_name = "SIZE", value_parser = size::parse)]
+    min_size: usize,
+    /// Print one JSON object
     #[arg(long)]
     json: bool,
 }
 
 fn stack() -> impl TypedValueParser<Value = Stack> {
-    PossibleValuesParser::new(["tcpx", "tcpxo"]).try_map(|name| name.parse::<Stack>())
+    one_of(&Stack::ALL.iter().map(|stack| stack.name()).collect::<Vec<_>>())
 }
 
 fn variable(text: &str) -> Result<(String, String)> {
     let (name, value) = text.split_once('=').context("expected NAME=VALUE")?;
     Ok((name.into(), value.into()))
-}
-
-fn size(text: &str) -> Result<u64> {
-    let text = text.to_ascii_uppercase();
-    let suffixed = [('K', 10), ('M', 20), ('G', 30)]
-        .into_iter()
-        .find_map(|(suffix, shift)| Some((text.strip_suffix(suffix)?, shift)));
-    let (digits, shift) = suffixed.unwrap_or((&text, 0));
-    let bytes = digits.parse::<u64>().ok().and_then(|count| count.checked_mul(1 << shift));
-    bytes.context("expected a size such as 128M")
 }
 
 pub(crate) fn run(command: Command) -> Result<()> {
@@ -206,8 +206,7 @@ pub(crate) fn run(command: Command) -> Result<()> {
 }
 
 fn setup(args: SetupArgs) -> Result<()> {
-    let mut setup =
-        Setup::new(args.stack, &args.project, &args.region, &args.cluster, &args.prefix);
+    let mut setup = Setup::new(args.stack, args.project, args.region, args.cluster, args.prefix);
     setup.gke_version = args.gke_version;
     setup.subnet_ranges = args.subnet_ranges.unwrap_or(setup.subnet_ranges);
     setup.source_range = args.source_range;
@@ -217,7 +216,7 @@ fn setup(args: SetupArgs) -> Result<()> {
 
     let folder = &args.output;
     fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
-    let mut drafts = Vec::new();
+    let (mut drafts, mut listing) = (Vec::new(), String::new());
     for file in &generated.files {
         let path = folder.join(file.name);
         // An earlier teardown script may be the only record of what another cluster consists of.
@@ -228,17 +227,15 @@ fn setup(args: SetupArgs) -> Result<()> {
         );
         let mut draft = OutputFile::create(&path)?;
         draft.write_all(file.text.as_bytes())?;
-        drafts.push((draft, path, file.executable));
-    }
-    let mut listing = String::new();
-    for (draft, path, executable) in drafts {
-        draft.commit()?;
-        if executable {
-            fs::set_permissions(&path, Permissions::from_mode(0o755))
-                .with_context(|| format!("cannot make {} executable", path.display()))?;
+        if file.executable {
+            draft.make_executable()?;
         }
+        drafts.push(draft);
         listing += &format!("{}\n", path.display());
     }
+    // Whoever has setup.sh must also have what it reads, and what undoes it.
+    drafts.reverse();
+    OutputFile::commit_all(drafts)?;
     output::text(listing)?;
     output::note("Nothing has been created in the cloud yet: read setup.sh, then run it.");
     Ok(())
@@ -283,8 +280,8 @@ fn check(args: CheckArgs) -> Result<()> {
     checker.plugin_tag = args.plugin_tag;
     let (mut errors, mut warnings, mut printed) = (0, 0, Ok(()));
     for path in &args.files {
-        let report = checker.check(&input::read_text(path)?);
-        let file = if path == Path::new("-") { "<stdin>".into() } else { path.to_string_lossy() };
+        let report = checker.check(&input::read_text(path, Checker::MAX_BYTES)?);
+        let file = input::name(path);
         errors += report.count(Severity::Error);
         warnings += report.count(Severity::Warning);
         printed = printed.and_then(|()| {
@@ -294,7 +291,7 @@ fn check(args: CheckArgs) -> Result<()> {
                 return located.try_for_each(|finding| output::json(&finding));
             }
             report.checked.iter().try_for_each(|pod| {
-                let (object, stack, plugin) = (&pod.object, pod.stack, &pod.plugin);
+                let (object, stack, plugin) = (&pod.object, pod.stack, &pod.plugin_tag);
                 output::line(format_args!("{file}: checked {object} for {stack}, plugin {plugin}"))
             })?;
             report
@@ -320,8 +317,8 @@ fn verify(args: &VerifyArgs) -> Result<()> {
     let mut verifier = Verifier::default();
     verifier.stack = args.stack;
     verifier.min_percent = args.min_percent;
-    verifier.min_size = args.min_size;
-    let verdict = verifier.verify(&input::read_text(&args.log)?).map_err(usage)?;
+    verifier.min_size = args.min_size as u64;
+    let verdict = verifier.verify(&input::read_text(&args.log, MAX_LOG_BYTES)?).map_err(usage)?;
     let printed = if args.json { output::json(&verdict) } else { output::line(&verdict) };
     ensure!(verdict.passed, "the log did not pass");
     printed

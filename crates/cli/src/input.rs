@@ -1,46 +1,60 @@
 //! Reading text files as people save them.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, BufRead, Read};
 use std::path::Path;
 use std::vec;
 
 use anyhow::{Context, Result, bail, ensure};
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use encoding_rs::{Encoding, UTF_8};
 
-/// Far above any prompt or log, and low enough to refuse a device or a checkpoint quickly.
-const MAX_TEXT_BYTES: u64 = 256 << 20;
+/// Millions of tokens. Tokenizing takes many times a text's size in memory.
+pub(crate) const MAX_PROMPT_BYTES: usize = 16 << 20;
 
-/// Reads a UTF-8 or UTF-16 file, or standard input for `-`. The result has no byte-order mark,
-/// and its lines end in `\n`.
-pub(crate) fn read_text(path: &Path) -> Result<String> {
-    if path == Path::new("-") {
-        return read(io::stdin().lock()).context("cannot read standard input");
-    }
-    File::open(path)
-        .map_err(Into::into)
-        .and_then(read)
-        .with_context(|| format!("cannot read {}", path.display()))
+/// Reads a file of at most `max_bytes`, or standard input for `-`. It is UTF-8 unless its
+/// byte-order mark says UTF-16. The result has no such mark, and its lines end in `\n`.
+pub(crate) fn read_text(path: &Path, max_bytes: usize) -> Result<String> {
+    let read = || {
+        if path == Path::new("-") {
+            return read(io::stdin().lock(), max_bytes);
+        }
+        let file = File::open(path)?;
+        ensure_within(file.metadata()?.len(), max_bytes)?;
+        read(file, max_bytes)
+    };
+    read().with_context(|| format!("cannot read {}", name(path)))
+}
+
+/// What messages call the input at `path`.
+pub(crate) fn name(path: &Path) -> Cow<'_, str> {
+    if path == Path::new("-") { "<stdin>".into() } else { path.to_string_lossy() }
 }
 
 /// The lines of a terminal or a pipe as they arrive, decoded as [`read_text`] decodes.
 pub(crate) struct Lines<R> {
     source: R,
     decoded: vec::IntoIter<String>,
+    count: usize,
 }
 
 impl<R: BufRead> Lines<R> {
     pub(crate) fn new(source: R) -> Self {
-        Self { source, decoded: Vec::new().into_iter() }
+        Self { source, decoded: Vec::new().into_iter(), count: 0 }
     }
 
     fn refill(&mut self) -> Result<()> {
         let mut bytes = Vec::new();
-        (&mut self.source).take(MAX_TEXT_BYTES).read_until(b'\n', &mut bytes)?;
+        let mut source = (&mut self.source).take(MAX_PROMPT_BYTES as u64 + 1);
+        source.read_until(b'\n', &mut bytes)?;
         // UTF-16 does not divide at a byte. Only files hold it, so its end is near.
-        let is_wide = encoding_of(&bytes).0 != UTF_8;
-        let text = if is_wide { read(bytes.chain(&mut self.source)) } else { decode(&bytes) }?;
+        if Encoding::for_bom(&bytes).is_some_and(|(encoding, _)| encoding != UTF_8) {
+            source.read_to_end(&mut bytes)?;
+        }
+        ensure_within(bytes.len() as u64, MAX_PROMPT_BYTES)?;
+        let text = decode(&bytes, self.count + 1)?;
         self.decoded = text.lines().map(String::from).collect::<Vec<_>>().into_iter();
+        self.count += self.decoded.len();
         Ok(())
     }
 }
@@ -50,33 +64,33 @@ impl<R: BufRead> Iterator for Lines<R> {
 
     fn next(&mut self) -> Option<Self::Item> {
         let refilled = if self.decoded.len() == 0 { self.refill() } else { Ok(()) };
-        refilled.context("cannot read standard input").map(|()| self.decoded.next()).transpose()
+        refilled.context("cannot read <stdin>").map(|()| self.decoded.next()).transpose()
     }
 }
 
-fn read(source: impl Read) -> Result<String> {
+fn read(source: impl Read, max_bytes: usize) -> Result<String> {
     let mut bytes = Vec::new();
-    source.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MAX_TEXT_BYTES, "it is over {} MiB", MAX_TEXT_BYTES >> 20);
-    decode(&bytes)
+    source.take(max_bytes as u64 + 1).read_to_end(&mut bytes)?;
+    ensure_within(bytes.len() as u64, max_bytes)?;
+    decode(&bytes, 1)
 }
 
-/// The encoding, and the length of its byte-order mark.
-fn encoding_of(bytes: &[u8]) -> (&'static Encoding, usize) {
-    Encoding::for_bom(bytes).unwrap_or(match bytes {
-        // UTF-8 text holds no zero bytes.
-        [1..=255, 0, ..] => (UTF_16LE, 0),
-        [0, 1..=255, ..] => (UTF_16BE, 0),
-        _ => (UTF_8, 0),
-    })
+fn ensure_within(len: u64, max_bytes: usize) -> Result<()> {
+    ensure!(len <= max_bytes as u64, "it is larger than {} MiB", max_bytes >> 20);
+    Ok(())
 }
 
-fn decode(bytes: &[u8]) -> Result<String> {
-    let (encoding, mark) = encoding_of(bytes);
-    let (text, malformed) = encoding.decode_without_bom_handling(&bytes[mark..]);
-    let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    if let Some(at) = text.find(|c| c == '\0' || malformed && c == char::REPLACEMENT_CHARACTER) {
-        let line = text[..at].matches('\n').count() + 1;
+fn decode(bytes: &[u8], first_line: usize) -> Result<String> {
+    let (text, encoding, malformed) = UTF_8.decode(bytes);
+    let mut text = text.into_owned();
+    if text.contains('\r') {
+        text = text.replace("\r\n", "\n");
+        text = text.replace('\r', "\n");
+    }
+    // UTF-16 without its mark can be well-formed UTF-8, but then it has zero bytes.
+    let replaced = malformed.then(|| text.find(char::REPLACEMENT_CHARACTER)).flatten();
+    if let Some(at) = replaced.or_else(|| text.find('\0')) {
+        let line = first_line + text[..at].matches('\n').count();
         bail!("line {line} is not {} text: save the file as UTF-8", encoding.name());
     }
     Ok(text)
@@ -92,27 +106,43 @@ mod tests {
     fn every_way_to_save_a_text_reads_the_same() {
         let clean = "Why is the sky blue?\n空 🌍\n";
         for saved in [clean.to_owned(), clean.replace('\n', "\r\n"), clean.replace('\n', "\r")] {
-            for text in [format!("\u{feff}{saved}"), saved] {
-                let little = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
-                let big = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
-                for bytes in [text.into_bytes(), little, big] {
-                    assert_eq!(decode(&bytes).unwrap(), clean);
-                    assert!(Lines::new(&bytes[..]).map(Result::unwrap).eq(clean.lines()));
-                }
+            let marked = format!("\u{feff}{saved}");
+            let little = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+            let big = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
+            for bytes in [saved.into_bytes(), marked.into_bytes(), little, big] {
+                assert_eq!(decode(&bytes, 1).unwrap(), clean);
+                assert!(Lines::new(&bytes[..]).map(Result::unwrap).eq(clean.lines()));
             }
         }
     }
 
     #[test]
     fn another_encoding_is_refused_with_its_line() {
-        let error = decode(b"one\ncaf\xe9\n").unwrap_err().to_string();
-        assert!(error.starts_with("line 2 is not UTF-8"), "{error}");
+        for bytes in [&b"one\ncaf\xe9\n"[..], b"one\nt\0w\0o\0"] {
+            let by_line = Lines::new(bytes).find_map(Result::err).unwrap();
+            for error in [decode(bytes, 1).unwrap_err(), by_line] {
+                assert!(format!("{error:#}").contains("line 2 is not UTF-8"), "{error:#}");
+            }
+        }
+    }
+
+    #[test]
+    fn an_endless_line_is_refused() {
+        let error = Lines::new(io::BufReader::new(io::repeat(b'a'))).next().unwrap().unwrap_err();
+        assert_eq!(format!("{error:#}"), "cannot read <stdin>: it is larger than 16 MiB");
     }
 
     proptest! {
+        #![proptest_config(crate::tests::seeded())]
+
         #[test]
-        fn any_bytes_give_clean_text_or_an_error(bytes: Vec<u8>) {
-            prop_assert!(!decode(&bytes).is_ok_and(|text| text.contains(['\r', '\0'])));
+        fn any_bytes_give_clean_text_or_an_error(
+            mark in prop::sample::select(vec![&b""[..], b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"]),
+            bytes in prop::collection::vec(prop::sample::select(&b"a\r\n\0\xd8\xc3\xa9"[..]), 0..6),
+        ) {
+            let text = decode(&[mark, &bytes].concat(), 1);
+            let unclean = ['\r', '\0', '\u{feff}', char::REPLACEMENT_CHARACTER];
+            prop_assert!(!text.is_ok_and(|text| text.contains(unclean)));
         }
     }
 }

@@ -10,12 +10,16 @@ mod gke;
 mod input;
 mod logging;
 mod make_case;
+mod memory;
 mod model;
 mod output;
 mod output_file;
 mod plan;
 mod profile;
+mod size;
 mod strategy;
+#[cfg(test)]
+mod tests;
 
 use std::process::ExitCode;
 
@@ -31,6 +35,19 @@ Examples:
 
 Results go to standard output, and everything else to standard error. RUST_LOG=debug logs more.
 The exit status is 0 for success, 2 for wrong usage and 1 for any other failure.";
+
+const BENCH_EXAMPLES: &str = "\
+Examples:
+  headspan bench model --seq-len 512 --decode 32
+  headspan bench attention --heads 16 --kv-heads 8 --queries 2048 --causal
+  headspan bench collective all_reduce --ranks 2 -b 8 -e 16M -f 2";
+
+const COMPLETIONS_EXAMPLES: &str = "\
+Examples:
+  headspan completions bash > ~/.local/share/bash-completion/completions/headspan
+  headspan completions fish > ~/.config/fish/completions/headspan.fish
+
+For the current bash alone: source <(headspan completions bash)";
 
 /// Exact attention and Qwen3 on any number of CPU or GPU ranks
 #[derive(Parser)]
@@ -55,17 +72,17 @@ enum Command {
     /// Write a random attention case with its expected result
     MakeCase(make_case::Args),
     /// Measure attention, a model or a collective
-    #[command(subcommand)]
+    #[command(subcommand, after_help = BENCH_EXAMPLES)]
     Bench(Bench),
     /// Predict time and memory for each strategy and rank count, and recommend one
     Plan(plan::Args),
-    /// Check a launch: ranks, hosts, cores, instruction set, MPI and one verified all-reduce
+    /// Check a launch: ranks, hosts, cores, instruction set, MPI, CUDA and one verified all-reduce
     Doctor(doctor::DoctorArgs),
     /// Set up, write, check and verify GPUDirect jobs on GKE
-    #[command(subcommand)]
+    #[command(subcommand, after_help = gke::EXAMPLES)]
     Gke(gke::Command),
     /// Print a completion script for a shell
-    #[command(after_help = "Example:\n  source <(headspan completions bash)")]
+    #[command(after_help = COMPLETIONS_EXAMPLES)]
     Completions {
         /// The shell to complete for
         shell: clap_complete::Shell,
@@ -111,9 +128,4 @@ fn completions(shell: clap_complete::Shell) -> Result<()> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "headspan", &mut script);
     output::text(String::from_utf8_lossy(&script))
-}
-
-#[test]
-fn arguments_are_consistent() {
-    Cli::command().debug_assert();
 }

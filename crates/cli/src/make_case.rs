@@ -6,9 +6,9 @@ use anyhow::{Result, bail};
 use clap::value_parser;
 use headspan_engine::attend::{Case, Data, Precision, Shape};
 
-use crate::exit;
 use crate::files::{self, case};
 use crate::output_file::OutputFile;
+use crate::{exit, memory};
 
 const EXAMPLE: &str = "\
 Example:
@@ -47,6 +47,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let [queries, keys, key_dim, value_dim] = sizes.map(|size| size as usize);
     let shape = Shape { queries, keys, key_dim, value_dim, ..Shape::default() };
     shape.check().map_err(exit::usage)?;
+    memory::ensure_room_for_case(shape, size_of::<f64>())?;
 
     let mut file = OutputFile::create(&args.output)?;
     let random = Case::random(shape, Precision::F64, args.seed)?;

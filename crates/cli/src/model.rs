@@ -29,7 +29,7 @@ use crate::{exit, output};
 #[command(next_help_heading = "Model")]
 struct ModelArgs {
     /// A repository of the Hugging Face hub, or a folder
-    #[arg(long, value_name = "NAME", default_value = "Qwen/Qwen3-0.6B")]
+    #[arg(long, value_name = "NAME", default_value = "Qwen/Qwen3-0.6B", value_hint = clap::ValueHint::DirPath)]
     model: String,
     /// The repository's branch, tag or commit [default: main]
     #[arg(long)]

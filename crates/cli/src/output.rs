@@ -1,15 +1,30 @@
 //! Printing. Unlike `println!`, none of this panics when a pipe is closed.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
 
+/// Standard output has no reader any more. Any other broken pipe is a failure.
+#[derive(Debug)]
+pub(crate) struct ClosedPipe;
+
+impl Display for ClosedPipe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("standard output is closed")
+    }
+}
+
+impl std::error::Error for ClosedPipe {}
+
 /// Writes to standard output at once.
 pub(crate) fn text(text: impl Display) -> Result<()> {
     let mut stdout = io::stdout().lock();
-    write!(stdout, "{text}").and_then(|()| stdout.flush()).context("cannot write the output")
+    match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(ClosedPipe.into()),
+        written => written.context("cannot write the output"),
+    }
 }
 
 /// Writes one line to standard output.

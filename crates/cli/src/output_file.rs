@@ -49,16 +49,35 @@ impl OutputFile {
         Ok(Self { writer: BufWriter::new(file), destination, draft: Some((draft, guard)) })
     }
 
+    /// Lets everyone run it, unless it is a pipe or a device.
+    pub(crate) fn make_executable(&self) -> Result<()> {
+        if self.draft.is_none() {
+            return Ok(());
+        }
+        let changed = self.writer.get_ref().set_permissions(Permissions::from_mode(0o755));
+        changed.with_context(|| format!("cannot make {} executable", self.destination.display()))
+    }
+
     /// Gives the finished file its name.
     pub(crate) fn commit(self) -> Result<()> {
-        let Self { mut writer, destination, draft } = self;
-        let finish = || {
-            writer.flush()?;
+        Self::commit_all(vec![self])
+    }
+
+    /// Gives files that belong together their names, once the disk has taken all of them.
+    pub(crate) fn commit_all(mut files: Vec<Self>) -> Result<()> {
+        for file in &mut files {
+            file.store().with_context(|| cannot_write(&file.destination))?;
+        }
+        files.into_iter().try_for_each(|Self { destination, draft, .. }| {
             let Some((draft, _guard)) = draft else { return Ok(()) };
-            writer.get_ref().sync_all()?;
-            draft.persist(&destination).map_err(|failure| failure.error)
-        };
-        finish().with_context(|| cannot_write(&destination))
+            let renamed = draft.persist(&destination).map_err(|failure| failure.error);
+            renamed.with_context(|| cannot_write(&destination))
+        })
+    }
+
+    fn store(&mut self) -> io::Result<()> {
+        self.writer.flush()?;
+        if self.draft.is_some() { self.writer.get_ref().sync_all() } else { Ok(()) }
     }
 }
 
@@ -105,8 +124,8 @@ impl Drop for RemoveOnSignal {
 }
 
 fn install_handlers() {
-    let handler: extern "C" fn(c_int) = remove_drafts;
-    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
+    let handler: extern "C" fn(c_int) = on_signal;
+    for signal in [libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGHUP, libc::SIGXFSZ] {
         // SAFETY: the handler makes only async-signal-safe calls.
         unsafe {
             // A signal that the parent chose to ignore, as `nohup` does, stays ignored.
@@ -117,11 +136,16 @@ fn install_handlers() {
     }
 }
 
-extern "C" fn remove_drafts(signal: c_int) {
+/// For a process that is about to end without running destructors.
+pub(crate) fn remove_drafts() {
     for path in DRAFTS.iter().map(|slot| slot.load(Ordering::SeqCst)).filter(|p| !p.is_null()) {
         // SAFETY: a slot holds a C string that is never freed.
         unsafe { libc::unlink(path) };
     }
+}
+
+extern "C" fn on_signal(signal: c_int) {
+    remove_drafts();
     // SAFETY: both are async-signal-safe. The process dies of the signal, as its parent expects.
     unsafe {
         libc::signal(signal, libc::SIG_DFL);

@@ -36,6 +36,10 @@ Examples:
   headspan plan --machine cluster.json --nodes 4 --ranks 8
   headspan plan attention --heads 16 --kv-heads 8 --queries 4096 --causal";
 
+const ATTENTION_EXAMPLE: &str = "\
+Example:
+  headspan plan attention --heads 16 --kv-heads 8 --queries 4096 --causal --ranks 8";
+
 #[derive(clap::Args)]
 #[command(after_help = HELP, args_conflicts_with_subcommands = true)]
 pub(crate) struct Args {
@@ -48,7 +52,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "FILE", requires = "measure")]
     save: Option<Option<PathBuf>>,
     /// A shape from qwen3-0.6b to qwen3-32b, a hub repository, a folder or a config.json
-    #[arg(long, value_name = "NAME", default_value = "qwen3-0.6b")]
+    #[arg(long, value_name = "NAME", default_value = "qwen3-0.6b", value_hint = clap::ValueHint::AnyPath)]
     model: String,
     /// Tokens in each prompt
     #[arg(long, value_name = "N", default_value = "512")]
@@ -68,6 +72,7 @@ pub(crate) struct Args {
 #[derive(clap::Subcommand)]
 enum Attention {
     /// Predict attention alone, as bench attention would run it
+    #[command(after_help = ATTENTION_EXAMPLE)]
     Attention {
         #[command(flatten)]
         shape: ShapeArgs,

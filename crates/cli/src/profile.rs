@@ -5,7 +5,7 @@ use std::fmt::Write as _;
 use std::io::Write as _;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use headspan_engine::attend::holds_root;
 use headspan_engine::profile::{Profile, Profiler, RankProfile, Times};
 use indicatif::DecimalBytes;
@@ -43,7 +43,7 @@ impl ProfileArgs {
     pub(crate) fn report(&self, runs: usize) -> Result<Option<Value>> {
         let Some(profile) = self.profiler.take() else { return Ok(None) };
         if let Some((mut file, trace)) = self.trace_file.take().zip(profile.trace.as_ref()) {
-            file.write_all(trace).context("cannot write the trace")?;
+            file.write_all(trace)?;
             file.commit()?;
         }
         if !self.profile {

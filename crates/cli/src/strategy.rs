@@ -45,6 +45,14 @@ enum Deprecated {
 }
 
 impl StrategyArgs {
+    pub(crate) fn algorithm(&self) -> Algorithm {
+        match self.attention {
+            None => self.attention_algo,
+            Some(Deprecated::Streaming) => Algorithm::OnlineSoftmax,
+            Some(Deprecated::Standard) => Algorithm::Standard,
+        }
+    }
+
     /// The split and the algorithm, or an error of usage if they do not suit this kind of `work`
     /// or the number of ranks. The sizes in `work` do not matter. Rank 0's `launch` gets the
     /// machine's description.
@@ -53,11 +61,8 @@ impl StrategyArgs {
         work: Work,
         launch: &mut LaunchOptions,
     ) -> Result<(Split, Algorithm)> {
-        let (strategy, algorithm) = match self.attention {
-            None => (self.parallel_strategy, self.attention_algo),
-            Some(Deprecated::Streaming) => (Strategy::Headwise, Algorithm::OnlineSoftmax),
-            Some(Deprecated::Standard) => (Strategy::Headwise, Algorithm::Standard),
-        };
+        let strategy = self.attention.map_or(self.parallel_strategy, |_| Strategy::Headwise);
+        let algorithm = self.algorithm();
         let launcher = Launcher::detect();
         if self.attention.is_some() && launcher.is_none_or(|launcher| launcher.rank == 0) {
             output::warn(format_args!(

@@ -1,11 +1,14 @@
 //! `attend`, `make-case` and `bench attention`, on inputs and results that NumPy wrote.
 
 use std::fs;
+use std::io::{Cursor, Write};
 use std::path::Path;
 use std::process::{Command, Output};
 
 use serde_json::Value;
 use tempfile::TempDir;
+use zip::ZipWriter;
+use zip::write::SimpleFileOptions;
 
 const HEADSPAN: &str = env!("CARGO_BIN_EXE_headspan");
 
@@ -215,12 +218,74 @@ fn a_bad_input_is_named_with_the_expected_and_the_actual_and_leaves_no_output() 
     }
 }
 
+/// A compressed archive of q, k and v with these shapes, and with this many f32 zeros in each.
+fn npz(arrays: [([usize; 2], usize); 3]) -> Vec<u8> {
+    let mut archive = ZipWriter::new(Cursor::new(Vec::new()));
+    for (name, ([rows, width], len)) in ["q.npy", "k.npy", "v.npy"].into_iter().zip(arrays) {
+        let text =
+            format!("{{'descr': '<f4', 'fortran_order': False, 'shape': ({rows}, {width})}}");
+        let header = [b"\x93NUMPY\x01\0", &[text.len() as u8, 0][..], text.as_bytes()].concat();
+        archive.start_file(name, SimpleFileOptions::default()).unwrap();
+        archive.write_all(&[header, vec![0; 4 * len]].concat()).unwrap();
+    }
+    archive.finish().unwrap().into_inner()
+}
+
+/// Changes the sizes that an archive's directory gives for its first array.
+fn claiming(mut archive: Vec<u8>, stored: u32, size: u32) -> Vec<u8> {
+    let entry = archive.windows(4).position(|bytes| bytes == b"PK\x01\x02").unwrap();
+    archive[entry + 20..][..8].copy_from_slice(&[stored, size].map(u32::to_le_bytes).concat());
+    archive
+}
+
+#[test]
+fn what_would_fill_the_memory_is_refused_before_it_is_read() {
+    let folder = Folder::new();
+    let one = ([1, 1], 1);
+    folder.write("header.npz", &npz([([1 << 30, 64], 1), one, one]));
+    folder.write("directory.npz", &claiming(npz([one; 3]), 100, 1 << 30));
+    let padded = [vec![0; 1 << 20], npz([one; 3])].concat();
+    folder.write("bomb.npz", &claiming(padded, 1 << 20, 1 << 30));
+    folder.write("result.npz", &npz([([1 << 14, 1], 1 << 14), one, ([1, 1 << 14], 1 << 14)]));
+    let sparse = |name: &str, start: &[u8], len: u64| {
+        folder.write(name, start);
+        let file = fs::File::options().write(true).open(folder.0.path().join(name));
+        file.unwrap().set_len(len).unwrap();
+    };
+    sparse("long.bin", bytemuck::cast_slice(&[1, 1, 1, 1]), 1 << 32);
+    sparse("large.bin", bytemuck::cast_slice(&[1 << 29, 0, 1, 1]), 16 + (1 << 32));
+    sparse("header.safetensors", &(1_u64 << 26).to_le_bytes(), 1 << 32);
+    sparse("long.json", b"{}", 1 << 32);
+    for (arguments, cause) in [
+        ("attend header.npz", "take 274877906944 bytes, but there are 4"),
+        ("attend directory.npz", "which its 100 stored bytes cannot hold"),
+        ("attend bomb.npz", "its arrays would take 2.15 GB"),
+        ("attend result.npz", "their result would take 3.22 GB"),
+        ("attend long.bin", "but the file has 4294967296"),
+        ("attend large.bin", "its arrays would take 8.59 GB"),
+        ("attend header.safetensors", "over the limit of 4194304"),
+        ("attend plain.npz --machine long.json", "larger than 1 MiB"),
+        ("bench attention --queries 40000", "their result would take"),
+        ("make-case --queries 9 --keys 2000000 --head-dim 64 --output a.bin", "would take"),
+    ] {
+        let mut capped = Command::new("sh");
+        capped.args(["-c", r#"ulimit -v 1000000; exec "$0" "$@""#, HEADSPAN]);
+        let output = folder.run(capped, arguments);
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            output.status.code() == Some(1) && message.contains(cause),
+            "{arguments}: {message}"
+        );
+    }
+}
+
 #[test]
 fn wrong_usage_has_status_2() {
     let folder = Folder::new();
     for (arguments, cause) in [
         ("attend numpy.bin --parallel-strategy data", "rows"),
         ("attend numpy.bin --output out.txt", ".npy or .safetensors"),
+        ("attend plain.safetensors --output ./plain.safetensors", "replace the input"),
         ("attend write.py", ".bin, .npz or .safetensors"),
         ("attend numpy.bin --window 0", "--window"),
         ("attend numpy.bin --scale nan", "finite"),

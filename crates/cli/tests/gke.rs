@@ -57,8 +57,8 @@ fn setup_writes_three_files_and_keeps_those_of_another_cluster() {
 fn a_job_passes_the_check_in_utf8_and_in_utf16() {
     let (manifest, warnings) = run(0, JOB, "");
     assert_eq!(warnings, "");
-    let utf16: Vec<_> =
-        manifest.replace('\n', "\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let windows = format!("\u{feff}{}", manifest.replace('\n', "\r\n"));
+    let utf16: Vec<_> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
     for bytes in [manifest.as_bytes(), &utf16] {
         let (report, _) = expect(0, &mut command("gke check -", bytes));
         assert_eq!(report, "<stdin>: checked MPIJob headspan for tcpxo, plugin v1.0.15\n");
@@ -96,7 +96,7 @@ fn verify_sets_the_exit_status() {
     assert!(run(1, "gke verify --stack tcpxo -", ROW).0.ends_with("FAILED\n"));
     let verdict: Value =
         run(0, "gke verify --stack tcpxo --min-percent 40 --json -", ROW).0.parse().unwrap();
-    assert_eq!(verdict["comparisons"][0]["published"], 176.0);
+    assert_eq!(verdict["comparisons"][0]["published_busbw"], 176.0);
     assert!(
         run(1, "gke verify --stack tcpx --min-size 1G -", ROW).0.contains("nothing to compare")
     );
@@ -135,6 +135,8 @@ fn verify_reads_what_the_jobs_benchmark_prints() {
     assert_eq!(table["failures"][0], "every rank ran on one host, so nothing crossed the network");
 
     let log = run(0, &format!("{bench} --json"), "").0;
+    assert_eq!(verify(1, &log)["failures"], table["failures"]);
+    let log = log.replace("\"nodes\":1", "\"nodes\":2");
     let first: Value = log.lines().next().unwrap().parse().unwrap();
     let compared = &verify(0, &log)["comparisons"][0];
     let measured =

@@ -318,6 +318,7 @@ fn wrong_usage_has_status_2() {
     for (words, cause) in [
         ("generate", "required"),
         ("generate --tokens 1,x", "`x`"),
+        ("bench model --batch 4000000000", "65536"),
         ("generate --tokens 1 --top-p 2", "at most 1"),
         ("generate --tokens 1 --rope-scaling linear:2", "yarn:FACTOR"),
         ("generate --tokens 1 --revision v2", "--revision"),

@@ -138,6 +138,17 @@ fn a_wrong_description_is_refused_with_its_cause() {
 }
 
 #[test]
+fn a_description_that_the_first_release_saved_stays_readable() {
+    let saved = include_str!("fixtures/machine-0.1.json");
+    let windows = format!("\u{feff}{}", saved.replace('\n', "\r\n"));
+    let utf16: Vec<_> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let home = Home::new().with("saved.json", saved).with("windows.json", utf16);
+    let plan = |file| home.exits(0, &format!("headspan plan --machine {file}")).out;
+    assert!(plan("saved.json").contains("FMA: 100 GFLOP/s on one thread and 180 on all"));
+    assert_eq!(plan("windows.json"), plan("saved.json"));
+}
+
+#[test]
 fn auto_takes_what_plan_says_from_the_description_that_it_finds() {
     // Under a causal mask, rows sends fewer than half the queries away, which pays on a slow link.
     let slow = r#"{"within_node": {"latency_us": 1, "gb_per_s": 0.001}}"#;

@@ -4,6 +4,7 @@
 pub enum Error {
     /// An option has a value that Google Cloud, Kubernetes or `mpirun` would refuse or misread.
     #[error("invalid {option} {}: {rule}", shown(value))]
+    #[non_exhaustive]
     Invalid {
         /// The option, in words.
         option: &'static str,

@@ -57,11 +57,11 @@ pub struct Job {
 
 impl Job {
     /// The default [`name`](Self::name).
-    pub const NAME: &str = "headspan";
+    pub const DEFAULT_NAME: &str = "headspan";
     /// The default [`token_key`](Self::token_key).
-    pub const TOKEN_KEY: &str = "token";
+    pub const DEFAULT_TOKEN_KEY: &str = "token";
     /// The default [`ssh_port`](Self::ssh_port), which is that of this crate's Dockerfile.
-    pub const SSH_PORT: u16 = 2222;
+    pub const DEFAULT_SSH_PORT: u16 = 2222;
 
     /// A job that runs the all-gather benchmark.
     pub fn new(stack: Stack, nodes: u32, image: impl Into<String>) -> Self {
@@ -69,7 +69,7 @@ impl Job {
             stack,
             nodes,
             image: image.into(),
-            name: Self::NAME.into(),
+            name: Self::DEFAULT_NAME.into(),
             namespace: None,
             command: Vec::new(),
             env: Vec::new(),
@@ -80,8 +80,8 @@ impl Job {
             sidecar_tag: None,
             model_volume: None,
             token_secret: None,
-            token_key: Self::TOKEN_KEY.into(),
-            ssh_port: Self::SSH_PORT,
+            token_key: Self::DEFAULT_TOKEN_KEY.into(),
+            ssh_port: Self::DEFAULT_SSH_PORT,
         }
     }
 

@@ -9,10 +9,9 @@ mod stack;
 mod verify;
 mod yaml;
 
-pub use check::{Checked, Checker, Finding, Report, Severity};
+pub use check::{CheckedPod, Checker, Finding, Report, Severity};
 pub use error::{Error, Result};
 pub use job::Job;
-pub use setup::{File, Setup, SetupFiles};
+pub use setup::{Setup, SetupFile, SetupFiles};
 pub use stack::Stack;
 pub use verify::{Comparison, Verdict, Verifier};
-pub use yaml::MAX_MANIFEST_BYTES;

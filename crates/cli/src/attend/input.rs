@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use headspan_engine::attend::{Case, Data, DenseMask, DenseValues, Mask, Shape};
 
 use crate::files::{Array, Inputs, Kind};
+use crate::memory;
 
 pub(super) struct Input {
     pub(super) case: Case,
@@ -36,7 +37,10 @@ impl Input {
 
         // Mixed types widen to one that holds them all.
         let operands = [q, k, v];
-        let data = match operands.map(Array::kind) {
+        let kinds = operands.map(Array::kind);
+        shape.check()?;
+        memory::ensure_room_for_case(shape, kinds.map(Kind::size).into_iter().fold(1, usize::max))?;
+        let data = match kinds {
             kinds if kinds.contains(&Kind::Bool) => {
                 bail!("q, k and v must be floating-point, not bool")
             }

@@ -9,7 +9,7 @@ use headspan_engine::attend::{Case, Precision, Shape, attend, holds_root};
 use serde_json::json;
 
 use crate::attend::AttentionArgs;
-use crate::exit;
+use crate::{exit, memory};
 
 const HELP: &str = "\
 On one rank the time is the kernel's alone. On more it runs from inputs on rank 0 to the whole
@@ -65,7 +65,8 @@ pub(crate) struct ShapeArgs {
     dtype: Type,
 }
 
-#[derive(ValueEnum, Clone, Copy)]
+#[derive(ValueEnum, Clone, Copy, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 enum Type {
     F64,
     F32,
@@ -73,6 +74,17 @@ enum Type {
     Bf16,
     #[value(alias = "i8", alias = "q8")]
     Int8,
+}
+
+impl Type {
+    /// The bytes that an element is drawn in. Int8 is rounded from f32.
+    fn size(self) -> usize {
+        match self {
+            Self::F64 => 8,
+            Self::F32 | Self::Int8 => 4,
+            Self::F16 | Self::Bf16 => 2,
+        }
+    }
 }
 
 impl ShapeArgs {
@@ -108,6 +120,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     if !holds_root() {
         return Ok(attend(&options, None).map(drop)?);
     }
+    memory::ensure_room_for_case(shape, args.shape.dtype.size())?;
     let case = Arc::new(
         Case::random(shape, args.shape.precision(), args.seed)?.with_mask(args.attention.mask()),
     );
@@ -116,7 +129,19 @@ pub(crate) fn run(args: Args) -> Result<()> {
 
     let gflops = case.operations() / outcome.seconds / 1e9;
     let (error, tolerance) = (case.sampled_error(&outcome.values)?, args.attention.tolerance);
-    let fields = json!({"gflops": gflops, "max_error": error});
+    let fields = json!({
+        "gflops": gflops,
+        "max_error": error,
+        "passed": error <= tolerance,
+        "batch": shape.batch,
+        "heads": shape.heads,
+        "kv_heads": shape.kv_heads,
+        "queries": shape.queries,
+        "keys": shape.keys,
+        "head_dim": shape.key_dim,
+        "value_dim": shape.value_dim,
+        "dtype": args.shape.dtype,
+    });
     let summary = format!("{gflops:.1} GFLOP/s, largest error {error:.3e}");
     let reported = args.attention.report(&options, &outcome, fields, &summary);
     ensure!(

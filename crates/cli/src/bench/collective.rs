@@ -24,16 +24,15 @@ pub(crate) fn run(args: CollectiveArgs) -> Result<()> {
         return Ok(());
     };
     let fast_enough = floor.map(|floor| summary.mean_busbw >= floor);
-    if !json {
-        output::text(table::closing(collective, &summary, fast_enough))?;
-    }
+    let printed =
+        if json { Ok(()) } else { output::text(table::closing(collective, &summary, fast_enough)) };
     ensure!(summary.failures == 0, "{collective} gave wrong results");
     ensure!(
         fast_enough != Some(false),
         "the average bus bandwidth, {} GB/s, is below {MIN_BW_SLACK} times NCCL_TESTS_MIN_BW",
         table::significant(summary.mean_busbw)
     );
-    Ok(())
+    printed
 }
 
 fn measure(rank: &Rank, mut sweep: Sweep, json: bool) -> Result<Summary> {
@@ -50,8 +49,10 @@ fn measure(rank: &Rank, mut sweep: Sweep, json: bool) -> Result<Summary> {
     if comm.rank() == 0 && !json {
         output::text(table::opening(&sweep, rank.transport(), &places))?;
     }
+    let mut nodes = [u64::from(comm.local_rank() == 0)];
+    comm.all_reduce(None, &mut nodes[..], Op::Sum)?;
     let report = |row: &Row| match (comm.rank(), json) {
-        (0, true) => output::json(&object(&sweep, rank, row)),
+        (0, true) => output::json(&object(&sweep, rank, nodes[0], row)),
         (0, false) => output::line(table::row(sweep.collective, row)),
         _ => Ok(()),
     };
@@ -88,13 +89,14 @@ fn fit_in_memory(Rank { comm, gpu, .. }: &Rank, sweep: &mut Sweep) -> Result<()>
 }
 
 /// The top level has the figures out of place, and the wrong elements of both forms.
-fn object(sweep: &Sweep, rank: &Rank, row: &Row) -> serde_json::Value {
+fn object(sweep: &Sweep, rank: &Rank, nodes: u64, row: &Row) -> serde_json::Value {
     let Row { out_of_place, in_place, .. } = row;
     let microseconds = |measurement: &Measurement| measurement.seconds * 1e6;
     json!({
         "collective": sweep.collective.name(),
         "comm": rank.transport(),
         "ranks": rank.comm.size(),
+        "nodes": nodes,
         "size": row.size,
         "count": row.count,
         "type": args::name_of(&args::TYPES, row.dtype),

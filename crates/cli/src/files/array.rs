@@ -1,6 +1,7 @@
 //! An array as a file holds it, before a type to compute in is chosen.
 
 use std::fmt;
+use std::io::Read;
 
 use anyhow::{Context, Result, ensure};
 use headspan_tensor::{Element, bf16, f16};
@@ -16,7 +17,7 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
-    pub(super) fn size(self) -> usize {
+    pub(crate) fn size(self) -> usize {
         match self {
             Self::F64 => 8,
             Self::F32 => 4,
@@ -26,7 +27,7 @@ impl Kind {
     }
 
     /// The bytes that an array of this kind takes.
-    pub(super) fn bytes(self, shape: &[usize]) -> Result<usize> {
+    fn bytes(self, shape: &[usize]) -> Result<usize> {
         // An axis of 0 must not hide the others, which callers multiply in any order.
         let bound = shape.iter().try_fold(self.size(), |bytes, &len| bytes.checked_mul(len.max(1)));
         let bound = bound.with_context(|| format!("the shape {shape:?} is too large"))?;
@@ -51,12 +52,17 @@ pub(crate) struct Array {
 const _: () = assert!(cfg!(target_endian = "little"), "the formats are read as they lie in memory");
 
 impl Array {
-    pub(super) fn new(kind: Kind, shape: Vec<usize>, bytes: Vec<u8>) -> Result<Self> {
-        let (expected, actual) = (kind.bytes(&shape)?, bytes.len());
+    /// Reads the next `len` bytes. Nothing is allocated unless that is what the shape takes.
+    pub(super) fn read(kind: Kind, shape: Vec<usize>, source: impl Read, len: u64) -> Result<Self> {
+        let expected = kind.bytes(&shape)?;
         ensure!(
-            actual == expected,
-            "{kind} values of shape {shape:?} take {expected} bytes, but there are {actual}"
+            len == expected as u64,
+            "{kind} values of shape {shape:?} take {expected} bytes, but there are {len}"
         );
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(expected)?;
+        let actual = source.take(len).read_to_end(&mut bytes)?;
+        ensure!(actual == expected, "it ends after {actual} of its {expected} bytes");
         Ok(Self { kind, shape, bytes })
     }
 

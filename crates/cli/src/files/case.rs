@@ -1,19 +1,20 @@
 //! `.bin`: one head of attention in f64, perhaps with its expected result.
 
-use std::io::Write;
+use std::io::{Read, Write};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::{Array, Inputs, Kind};
 
-const HEADER_BYTES: usize = 16;
+const HEADER_BYTES: u64 = 16;
 
-pub(super) fn parse(file: &[u8]) -> Result<Inputs> {
-    let actual = file.len();
-    let (header, mut rest) = file.split_first_chunk::<HEADER_BYTES>().with_context(|| {
-        format!("the header takes {HEADER_BYTES} bytes, but the file has {actual}")
-    })?;
-    let sizes: [i32; 4] = bytemuck::pod_read_unaligned(header);
+pub(super) fn read(mut file: impl Read, actual: u64) -> Result<Inputs> {
+    ensure!(
+        actual >= HEADER_BYTES,
+        "the header takes {HEADER_BYTES} bytes, but the file has {actual}"
+    );
+    let mut sizes = [0_i32; 4];
+    file.read_exact(bytemuck::bytes_of_mut(&mut sizes))?;
     let [m, n, dk, dv] = sizes;
     let header = format!("the header (m = {m}, n = {n}, dk = {dk}, dv = {dv})");
     ensure!(sizes.iter().all(|&size| size >= 0), "{header} has a negative size");
@@ -28,11 +29,9 @@ pub(super) fn parse(file: &[u8]) -> Result<Inputs> {
              but the file has {actual}"
         );
     }
-    let mut next = |shape: [usize; 2]| {
-        let matrix;
-        (matrix, rest) = rest.split_at(bytes(shape) as usize);
-        Array::new(Kind::F64, shape.into(), matrix.into())
-    };
+    Inputs::ensure_room(actual)?;
+    let mut next =
+        |shape: [usize; 2]| Array::read(Kind::F64, shape.into(), &mut file, bytes(shape) as u64);
     let (q, k, v) = (next([m, dk])?, next([n, dk])?, next([n, dv])?);
     let expected = (actual as u128 == with).then(|| next([m, dv])).transpose()?;
     Ok(Inputs { q, k, v, mask: None, expected })

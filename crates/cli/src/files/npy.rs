@@ -34,17 +34,15 @@ pub(crate) fn write_header<T: Element>(out: &mut impl Write, shape: &[usize]) ->
     Ok(writeln!(out, "{text:0$}", len - 1)?)
 }
 
-/// Reads an array. Memory grows with the bytes that arrive, whatever the header claims.
-pub(super) fn read(mut source: impl Read) -> Result<Array> {
+/// Reads an array from a file of `len` bytes.
+pub(super) fn read(source: impl Read, len: u64) -> Result<Array> {
+    let mut source = source.take(len);
     let header = Header::parse(&header_text(&mut source)?)?;
-    let mut bytes = Vec::new();
-    let mut source = source.take(header.kind.bytes(&header.shape)? as u64);
-    source.read_to_end(&mut bytes)?;
+    let (rest, mut source) = (source.limit(), source.into_inner());
+    let mut array = Array::read(header.kind, header.shape, &mut source, rest)?;
     // Reading to the end is also what makes an archive check its checksum.
-    let beyond = source.into_inner().read(&mut [0])?;
-    ensure!(beyond == 0, "it goes on past the {} bytes of shape {:?}", bytes.len(), header.shape);
+    ensure!(source.read(&mut [0])? == 0, "it goes on past its {len} bytes");
 
-    let mut array = Array::new(header.kind, header.shape, bytes)?;
     if header.big_endian {
         array.swap_bytes();
     }
@@ -124,7 +122,6 @@ impl Header {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -134,7 +131,7 @@ mod tests {
             let (values, mut file) = ([1.5f32, -2.0, 3.0, 0.0, 5.0, 6.25], Vec::new());
             write(&mut file, shape, &values).unwrap();
             assert_eq!((file.len() - size_of_val(&values)) % ALIGNMENT, 0);
-            let array = read(&file[..]).unwrap();
+            let array = read(&file[..], file.len() as u64).unwrap();
             assert_eq!((array.shape(), array.to_vec::<f32>()), (shape, values.into()));
         }
     }
@@ -143,20 +140,23 @@ mod tests {
     fn a_header_that_claims_too_much_gets_both_sizes() {
         let mut file = Vec::new();
         write(&mut file, &[1 << 40, 4], &[0.0f64; 3]).unwrap();
-        let error = read(&file[..]).unwrap_err().to_string();
+        let error = read(&file[..], file.len() as u64).unwrap_err().to_string();
         assert!(error.ends_with("take 35184372088832 bytes, but there are 24"), "{error}");
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+        #![proptest_config(crate::tests::seeded())]
 
         #[test]
-        fn no_header_panics(
-            text in r"\{'descr': '[<>]?[fbi][1248]', 'fortran_order': (True|False), 'shape': \(([0-9]{0,20}L?,){0,4}\)?\}",
-            elements: Vec<u8>,
+        fn any_header_gives_an_array_of_its_shape_or_an_error(
+            text in r"\{'descr': '[<>]?[fbi][1248]', 'fortran_order': (True|False), 'shape': \((([012]|[0-9]{0,20})L?,){0,3}\)?\}",
+            elements in (0..3_usize).prop_map(|count| vec![1; 4 * count]),
         ) {
             let len = (text.len() as u16).to_le_bytes();
-            drop(read(&[MAGIC, &[1, 0][..], &len, text.as_bytes(), &elements].concat()[..]));
+            let file = [MAGIC, &[1, 0][..], &len, text.as_bytes(), &elements].concat();
+            if let Ok(array) = read(&file[..], file.len() as u64) {
+                prop_assert_eq!(array.to_vec::<f32>().len(), array.shape().iter().product::<usize>());
+            }
         }
     }
 }

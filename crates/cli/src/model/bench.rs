@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use anyhow::Result;
+use clap::builder::{RangedU64ValueParser, TypedValueParser};
 use headspan_engine::{Config, Engine, ModelSource, Setup, Timing};
 use headspan_parallel::cost::Request;
 use indicatif::HumanBytes;
@@ -15,6 +16,9 @@ use crate::output;
 /// An untimed first run this short starts the threads and touches every weight.
 const WARM_UP_PROMPT: usize = 32;
 const WARM_UP_DECODE: usize = 2;
+
+/// Far more sequences than any machine has cache for.
+const MAX_BATCH: u64 = 1 << 16;
 
 const DETAILS: &str = "\
 --model also takes qwen3-0.6b (the default here), qwen3-1.7b, qwen3-4b, qwen3-8b, qwen3-14b and
@@ -33,16 +37,20 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N", default_value = "32")]
     decode: usize,
     /// Prompts that run together
-    #[arg(long, value_name = "N", default_value = "1")]
+    #[arg(long, value_name = "N", default_value = "1", value_parser = batch_parser())]
     batch: NonZeroUsize,
-    /// Runs to take the median of
+    /// Timed runs, of which the median counts
     #[arg(long, value_name = "N", default_value = "3")]
     iters: NonZeroUsize,
-    /// Print the result as a JSON object
+    /// Print one JSON object
     #[arg(long)]
     json: bool,
     #[command(flatten)]
     model: ModelArgs,
+}
+
+fn batch_parser() -> impl TypedValueParser<Value = NonZeroUsize> {
+    RangedU64ValueParser::<usize>::new().range(1..=MAX_BATCH).try_map(NonZeroUsize::try_from)
 }
 
 pub(crate) fn run(mut args: Args) -> Result<()> {
@@ -82,6 +90,7 @@ fn report(args: &Args, runs: &[Timing], memory: u64, setup: &Setup) -> Result<()
             "ranks": setup.ranks,
             "threads": setup.threads,
             "strategy": setup.strategy.to_string(),
+            "algorithm": args.model.strategy.algorithm().name(),
             "gpu": setup.gpu,
             "isa": setup.isa.to_string(),
             "weights": setup.weights.to_string(),

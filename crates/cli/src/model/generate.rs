@@ -54,8 +54,8 @@ impl Args {
     fn read_prompts(&self) -> Result<Vec<Prompt>> {
         let mut texts = self.prompts.clone();
         for path in &self.prompt_file {
-            let text = input::read_text(path)?;
-            ensure!(!text.trim().is_empty(), "the prompt in {} is empty", path.display());
+            let text = input::read_text(path, input::MAX_PROMPT_BYTES)?;
+            ensure!(!text.trim().is_empty(), "the prompt in {} is empty", input::name(path));
             // Editors differ on these, and each would be a token.
             texts.push(text.trim_matches('\n').into());
         }

@@ -29,7 +29,7 @@ pub(crate) struct Args {
     /// Feed N tokens at a time; 1 takes the decode path [default: all at once]
     #[arg(long, value_name = "N")]
     chunk: Option<NonZeroUsize>,
-    /// Print the array's shape and the time as a JSON object
+    /// Print one JSON object, with the array's shape and the time
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -39,8 +39,9 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> Result<()> {
     let create = || OutputFile::create(&args.output);
     args.model.run(args.model.source(), None, create, |engine, mut file| {
-        let (tokens, vocabulary) = (&args.tokens.0, engine.limits().vocabulary);
-        npy::write_header::<f32>(&mut file, &[tokens.len(), vocabulary])?;
+        let tokens = &args.tokens.0;
+        let shape = [tokens.len(), engine.limits().vocabulary];
+        npy::write_header::<f32>(&mut file, &shape)?;
         let start = Instant::now();
         engine.logits(tokens, args.chunk, |rows| -> Result<()> {
             Ok(file.write_all(bytemuck::cast_slice(rows))?)
@@ -48,8 +49,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         let seconds = start.elapsed().as_secs_f64();
         file.commit()?;
         if args.json {
-            let tokens = tokens.len();
-            output::json(&json!({"tokens": tokens, "vocabulary": vocabulary, "seconds": seconds}))?;
+            output::json(&json!({"shape": shape, "seconds": seconds}))?;
         }
         Ok(())
     })

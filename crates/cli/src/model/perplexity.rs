@@ -23,7 +23,7 @@ pub(crate) struct Args {
     /// The text, or - for standard input
     #[arg(long, value_name = "FILE")]
     text_file: PathBuf,
-    /// Print the result as a JSON object
+    /// Print one JSON object
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -31,7 +31,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let read = || input::read_text(&args.text_file);
+    let read = || input::read_text(&args.text_file, input::MAX_PROMPT_BYTES);
     args.model.run(args.model.source(), None, read, |engine, text| {
         let ids = engine.files().tokenizer()?.encode(&text)?;
         let tokens = ids.len();

@@ -14,6 +14,8 @@ use crate::output_file::OutputFile;
 
 /// The name that stands for no file.
 const BUILT_IN: &str = "builtin";
+/// A thousand times a description with every field.
+const MAX_BYTES: usize = 1 << 20;
 
 #[derive(clap::Args, Debug, Clone)]
 pub(crate) struct MachineArgs {
@@ -30,7 +32,7 @@ impl MachineArgs {
         let saved = || default_path().filter(|path| is_cpu && path.exists());
         let path = self.machine.clone().or_else(|| variable("HEADSPAN_MACHINE")).or_else(saved);
         let Some(path) = path.filter(|path| path != Path::new(BUILT_IN)) else { return Ok(None) };
-        let mut machine = parse(&input::read_text(&path)?)
+        let mut machine = parse(&input::read_text(&path, MAX_BYTES)?)
             .with_context(|| format!("{} does not describe a machine", path.display()))?;
         if machine.name.is_empty() {
             machine.name = path.display().to_string();
@@ -62,8 +64,7 @@ impl Saving {
     }
 
     pub(super) fn finish(mut self, machine: &Machine) -> Result<()> {
-        writeln!(self.file, "{}", serde_json::to_string_pretty(machine)?)
-            .with_context(|| format!("cannot write {}", self.path.display()))?;
+        writeln!(self.file, "{}", serde_json::to_string_pretty(machine)?)?;
         self.file.commit()
     }
 }
@@ -87,6 +88,8 @@ fn variable(name: &str) -> Option<PathBuf> {
 
 #[cfg(test)]
 proptest::proptest! {
+    #![proptest_config(crate::tests::seeded())]
+
     #[test]
     fn a_damaged_description_is_sound_or_refused(at: usize, cut in 0..8_usize, put in "[-0-9e.,:\"{}\\[a-z]{0,6}") {
         let mut text = serde_json::to_string(&Machine::default()).unwrap();

@@ -11,6 +11,9 @@ use crate::error::shown;
 use crate::stack::{CONTROL_NIC, DEFAULT_NETWORK, annotation};
 use crate::yaml::{self, Field};
 
+/// A device takes three values, and a sidecar a dozen devices.
+const MAX_DEVICE_VALUES: usize = 1000;
+
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Interface {
@@ -123,7 +126,7 @@ fn check_devices(pod: &Pod<'_, '_>, findings: &mut Findings<'_>) {
         |paths: Vec<String>| format!("a line `- path: DEVICE` for each of {}", paths.join(", "));
     let whole = format!("a string with {}", lines(pod.facts.devices().collect()));
     let Some(field) = require(pod, &key, &whole, findings) else { return };
-    let documents = match yaml::read(field.text().unwrap_or_default()) {
+    let documents = match yaml::read(field.text().unwrap_or_default(), MAX_DEVICE_VALUES) {
         Ok(documents) => documents,
         Err(error) => {
             let cause = format!(

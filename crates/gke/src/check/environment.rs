@@ -16,6 +16,8 @@ use crate::yaml::Field;
 const MAX_SHELLS: usize = 4;
 const MAX_LAUNCHES: usize = 16;
 const MAX_EXPANSION: usize = 1 << 16;
+/// What a variable from a ConfigMap counts besides its text, so that tiny ones are not nearly free.
+const ENTRY_COST: usize = 16;
 
 #[derive(Clone)]
 pub(super) struct Setting<'a> {
@@ -75,11 +77,14 @@ pub(super) fn follow<'a>(
     inherited: bool,
 ) -> Run<'a> {
     let command = container.get(if container.get("args").exists() { "args" } else { "command" });
-    let mut tracer = Tracer { command, inherited, launches: Vec::new(), budget: MAX_EXPANSION };
+    // Many pods can name one ConfigMap, so a bound on each container alone would not bound the file.
+    let budget = MAX_EXPANSION.min(file.expansion_left.get());
+    let mut tracer = Tracer { command, inherited, launches: Vec::new(), budget };
     let mut environment = tracer.declared(container, file);
     let words: Vec<_> =
         command_line(container).iter().map(|word| tracer.substitute(word, &environment)).collect();
     tracer.execute(&words, &mut environment, Context { depth: 0, in_bash: false, in_rank: false });
+    file.expansion_left.update(|left| left - (budget - tracer.budget));
     let launch = tracer.launches.into_iter().max_by_key(|launch| launch.ranks.settings.len());
     Run { container: environment, launch, command: tracer.command }
 }
@@ -116,10 +121,9 @@ impl<'a> Tracer<'a> {
             let data = config_map(source.at("configMapRef.name"));
             let copied = data.is_some_and(|data| {
                 data.entries().all(|(name, value)| {
-                    let (name, value) =
-                        (format!("{prefix}{name}"), value.text().unwrap_or_default());
-                    self.spend(1 + name.len() + value.len()) && {
-                        environment.set(&name, value, &source, true);
+                    let value = value.text().unwrap_or_default();
+                    self.spend(ENTRY_COST + prefix.len() + name.len() + value.len()) && {
+                        environment.set(&format!("{prefix}{name}"), value, &source, true);
                         true
                     }
                 })
@@ -302,7 +306,7 @@ fn takes_a_value(flag: &str) -> bool {
 fn source(operands: &[String], environment: &mut Environment<'_>, context: Context) {
     let Some(path) = operands.first() else { return };
     let Some(stack) =
-        Stack::ALL.iter().find(|stack| stack.facts().profile_scripts.contains(&base_name(path)))
+        Stack::all().find(|stack| stack.facts().profile_scripts.contains(&base_name(path)))
     else {
         environment.unseen = Some(shown(path));
         return;

@@ -13,9 +13,10 @@ mod structure;
 mod variables;
 mod volumes;
 
+use std::cell::Cell;
 use std::collections::HashMap;
 
-pub use report::{Checked, Finding, Report, Severity};
+pub use report::{CheckedPod, Finding, Report, Severity};
 
 use crate::error::one_line;
 use crate::stack::annotation;
@@ -23,6 +24,9 @@ use crate::yaml::{self, Field, SyntaxError};
 use crate::{Stack, names};
 use pod::{Pod, Template};
 use report::{Findings, described};
+
+/// Enough for [`Checker::MAX_BYTES`] at 8 bytes a value, which is denser than a manifest in JSON.
+const MAX_VALUES: usize = 2_000_000;
 
 /// Checks Pods, Jobs, CronJobs, Deployments, ReplicaSets, StatefulSets, JobSets and MPIJobs, and the
 /// network objects beside them. Other objects, and pods with no sign of GPUDirect, are left alone.
@@ -37,9 +41,17 @@ pub struct Checker {
 }
 
 impl Checker {
+    /// The size of the largest text that is checked.
+    pub const MAX_BYTES: usize = 16 << 20;
+
     /// Checks a YAML or JSON text of any number of documents. A syntax error is a finding too.
     pub fn check(&self, text: &str) -> Report {
-        let documents = match yaml::read(text) {
+        if text.len() > Self::MAX_BYTES {
+            let cause = format!("the file is larger than {} MiB", Self::MAX_BYTES >> 20);
+            let finding = about_the_file(1, cause, "check its objects in several parts");
+            return Report { checked: vec![], findings: vec![finding] };
+        }
+        let documents = match yaml::read(text, MAX_VALUES) {
             Ok(documents) => documents,
             Err(error) => {
                 return Report { checked: vec![], findings: vec![unreadable(text, &error)] };
@@ -94,8 +106,11 @@ impl Checker {
             .or(recorded)
             .unwrap_or(stack.facts().pinned_plugin);
         let pod = Pod::new(template, stack, plugin);
-        let checked =
-            Checked { object: findings.object.to_owned(), stack, plugin: pod.plugin.clone() };
+        let checked = CheckedPod {
+            object: findings.object.to_owned(),
+            stack,
+            plugin_tag: pod.plugin.clone(),
+        };
         findings.report.checked.push(checked);
 
         node::check(&pod, findings);
@@ -112,6 +127,8 @@ struct Surroundings<'a> {
     /// By kind and name.
     objects: HashMap<(&'a str, &'a str), Field<'a>>,
     installed_plugins: HashMap<Stack, &'a str>,
+    /// The bytes that variables may still expand to, in all of its containers together.
+    expansion_left: Cell<usize>,
 }
 
 impl<'a> Surroundings<'a> {
@@ -121,8 +138,7 @@ impl<'a> Surroundings<'a> {
         };
         let plugin = |container: Field<'a>| {
             let (repository, tag) = names::split_image(container.get("image").text()?);
-            let stack =
-                Stack::ALL.into_iter().find(|stack| stack.facts().plugin_image == repository)?;
+            let stack = Stack::all().find(|stack| stack.facts().plugin_image == repository)?;
             Some((stack, tag?))
         };
         let daemon_sets = objects.iter().filter(|object| object.get("kind").is("DaemonSet"));
@@ -131,6 +147,7 @@ impl<'a> Surroundings<'a> {
         Self {
             objects: objects.iter().filter_map(named).collect(),
             installed_plugins: containers.filter_map(plugin).collect(),
+            expansion_left: Cell::new(Checker::MAX_BYTES),
         }
     }
 

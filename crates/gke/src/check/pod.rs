@@ -76,7 +76,7 @@ impl<'a> Template<'a> {
 
     /// The stack that most of the pod's settings belong to, so that the odd one out is reported.
     pub(super) fn guess_stack(&self) -> Option<Stack> {
-        let scored = Stack::ALL.into_iter().map(|stack| (self.signs_of(stack.facts()), stack));
+        let scored = Stack::all().map(|stack| (self.signs_of(stack.facts()), stack));
         scored
             .filter(|&(signs, _)| signs > 0)
             .max_by_key(|&(signs, _)| signs)
@@ -173,7 +173,7 @@ fn repository<'a>(container: &Field<'a>) -> &'a str {
 
 /// Whether this is the sidecar of any stack, from any registry.
 pub(super) fn is_sidecar(container: &Field<'_>) -> bool {
-    Stack::ALL.iter().map(|stack| &stack.facts().sidecar).any(|sidecar| {
+    Stack::all().map(|stack| &stack.facts().sidecar).any(|sidecar| {
         container.get("name").is(sidecar.name)
             || base_name(repository(container)) == base_name(sidecar.image)
     })

@@ -7,9 +7,13 @@ use serde::Serialize;
 use crate::Stack;
 use crate::yaml::Field;
 
+/// Ten for each pod of a job on a thousand nodes. A file that is all faults would fill the memory.
+const MAX_FINDINGS: usize = 10_000;
+
 /// How sure and how serious a finding is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Severity {
     /// The workload will be refused, will fail, or will not run with the prescribed settings.
     Error,
@@ -52,13 +56,13 @@ impl fmt::Display for Finding {
 /// A pod, or pod template, that was held against a stack.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
-pub struct Checked {
+pub struct CheckedPod {
     /// The kind and name of its object.
     pub object: String,
     /// The stack.
     pub stack: Stack,
     /// The plugin release whose sidecar and variables were expected.
-    pub plugin: String,
+    pub plugin_tag: String,
 }
 
 /// The outcome of [`Checker::check`](crate::Checker::check).
@@ -66,8 +70,8 @@ pub struct Checked {
 #[non_exhaustive]
 pub struct Report {
     /// The pods that were checked.
-    pub checked: Vec<Checked>,
-    /// The findings, in order of line.
+    pub checked: Vec<CheckedPod>,
+    /// The findings, in order of line. After 10,000, one more stands for all the rest.
     pub findings: Vec<Finding>,
 }
 
@@ -97,15 +101,21 @@ impl Findings<'_> {
         cause: impl Into<String>,
         fix: impl Into<String>,
     ) {
+        let findings = &mut self.report.findings;
+        if let Some(rest) = findings.get_mut(MAX_FINDINGS) {
+            if severity == Severity::Error {
+                rest.severity = severity;
+            }
+            return;
+        }
+        let (cause, fix) = if findings.len() < MAX_FINDINGS {
+            (cause.into(), fix.into())
+        } else {
+            let cause = format!("findings past the first {MAX_FINDINGS} are not listed");
+            (cause, "correct those, and check again".into())
+        };
         let (line, object, path) = (at.line, self.object.to_owned(), at.path.clone());
-        self.report.findings.push(Finding {
-            severity,
-            line,
-            object,
-            path,
-            cause: cause.into(),
-            fix: fix.into(),
-        });
+        findings.push(Finding { severity, line, object, path, cause, fix });
     }
 
     pub(super) fn error(

@@ -41,8 +41,7 @@ fn check_image(pod: &Pod<'_, '_>, image: &Field<'_>, findings: &mut Findings<'_>
     let fix = format!("use `{wanted}:{}`", pod.release.sidecar);
     let (repository, tag) = names::split_image(image.text().unwrap_or_default());
     if repository != wanted {
-        let is_of_other_stack =
-            Stack::ALL.iter().any(|stack| stack.facts().sidecar.image == repository);
+        let is_of_other_stack = Stack::all().any(|stack| stack.facts().sidecar.image == repository);
         if is_of_other_stack
             || !base_name(wanted).starts_with(base_name(repository))
             || !repository.contains('/')

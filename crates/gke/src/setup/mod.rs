@@ -39,7 +39,7 @@ pub struct Setup {
 #[non_exhaustive]
 pub struct SetupFiles {
     /// `setup.sh`, `networks.yaml` and `teardown.sh`, which belong in one folder.
-    pub files: Vec<File>,
+    pub files: Vec<SetupFile>,
     /// Choices that are legal but doubtful.
     pub warnings: Vec<String>,
 }
@@ -47,7 +47,7 @@ pub struct SetupFiles {
 /// A generated file.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
-pub struct File {
+pub struct SetupFile {
     /// Its name, without a folder.
     pub name: &'static str,
     /// Its contents.
@@ -58,12 +58,18 @@ pub struct File {
 
 impl Setup {
     /// The default [`source_range`](Self::source_range).
-    pub const SOURCE_RANGE: &str = "192.168.0.0/16";
+    pub const DEFAULT_SOURCE_RANGE: &str = "192.168.0.0/16";
     /// The default [`revision`](Self::revision): the one that [`Job`](crate::Job)'s defaults fit.
-    pub const REVISION: &str = upstream::REVISION;
+    pub const DEFAULT_REVISION: &str = upstream::REVISION;
 
     /// A setup with the default version and address ranges.
-    pub fn new(stack: Stack, project: &str, region: &str, cluster: &str, prefix: &str) -> Self {
+    pub fn new(
+        stack: Stack,
+        project: impl Into<String>,
+        region: impl Into<String>,
+        cluster: impl Into<String>,
+        prefix: impl Into<String>,
+    ) -> Self {
         Self {
             stack,
             project: project.into(),
@@ -74,8 +80,8 @@ impl Setup {
             subnet_ranges: (1..=stack.facts().gpu_nics)
                 .map(|n| format!("192.168.{n}.0/24"))
                 .collect(),
-            source_range: Self::SOURCE_RANGE.into(),
-            revision: Self::REVISION.into(),
+            source_range: Self::DEFAULT_SOURCE_RANGE.into(),
+            revision: Self::DEFAULT_REVISION.into(),
         }
     }
 
@@ -86,7 +92,7 @@ impl Setup {
         names::label("cluster name", &self.cluster, LONGEST_CLUSTER_NAME)?;
         names::label("prefix", &self.prefix, names::LABEL_LENGTH - "-internal-8".len())?;
         names::tag("revision", &self.revision)?;
-        let other_revision = (self.revision != Self::REVISION).then(|| {
+        let other_revision = (self.revision != Self::DEFAULT_REVISION).then(|| {
             let pinned = self.stack.facts().pinned_plugin;
             format!(
                 "revision {} may install another plugin than {pinned}: give jobs its tag",
@@ -94,7 +100,7 @@ impl Setup {
             )
         });
         let warnings = [self.check_version()?, self.check_ranges()?, other_revision];
-        let file = |name, text, executable| File { name, text, executable };
+        let file = |name, text, executable| SetupFile { name, text, executable };
         let files = vec![
             file(
                 "setup.sh",

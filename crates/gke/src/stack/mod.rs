@@ -21,7 +21,16 @@ pub enum Stack {
 
 impl Stack {
     /// Every stack.
-    pub const ALL: [Self; 2] = [Self::Tcpx, Self::Tcpxo];
+    pub const ALL: &[Self] = &[Self::Tcpx, Self::Tcpxo];
+
+    /// Its name in lower case, as it is displayed and parsed.
+    pub fn name(self) -> &'static str {
+        self.facts().name
+    }
+
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
+        Self::ALL.iter().copied()
+    }
 
     pub(crate) fn facts(self) -> &'static Facts {
         match self {
@@ -33,7 +42,7 @@ impl Stack {
 
 impl fmt::Display for Stack {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.facts().name)
+        f.pad(self.name())
     }
 }
 
@@ -41,8 +50,7 @@ impl FromStr for Stack {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let named =
-            Self::ALL.into_iter().find(|stack| stack.facts().name.eq_ignore_ascii_case(text));
+        let named = Self::all().find(|stack| stack.name().eq_ignore_ascii_case(text));
         named.ok_or_else(|| Error::invalid("stack", text, "expected tcpx or tcpxo"))
     }
 }

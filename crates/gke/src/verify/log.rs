@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use serde_json::Value;
+
 use crate::error::one_line;
 
 /// What ends a run of nccl-tests, of `mpirun` or of `headspan` early.
@@ -14,6 +16,9 @@ const FAILURE_MARKS: [&str; 7] = [
     "exited on signal",
     "MPI_ABORT was invoked",
 ];
+
+/// Ten times the longest row or heading. Split into words, a line takes many times its own size.
+const MAX_ROW_BYTES: usize = 4096;
 
 /// One size of one run.
 #[derive(Debug, Clone)]
@@ -34,6 +39,8 @@ pub(super) struct Log {
     /// The names in NCCL's `Using network` lines.
     pub(super) networks: BTreeSet<String>,
     pub(super) hosts: BTreeSet<String>,
+    /// Whether a JSON row says so. The table lists `hosts` instead.
+    pub(super) on_one_node: bool,
     /// How many runs printed their settings, and how many their closing lines.
     pub(super) started: usize,
     pub(super) finished: usize,
@@ -68,10 +75,13 @@ impl Log {
             self.crash.get_or_insert_with(|| (number, one_line(line)));
         }
         let line = without_nccl_message(line);
+        if line.len() > MAX_ROW_BYTES {
+            return;
+        }
         if let Some(comment) = line.strip_prefix('#') {
             self.read_comment(number, &comment.split_whitespace().collect::<Vec<_>>());
         } else if line.starts_with('{') {
-            self.rows.extend(json_row(number, line));
+            self.read_object(number, line);
         } else if line.starts_with(|c: char| c.is_ascii_digit()) || line.starts_with("N/A") {
             self.read_cells(number, line.split_whitespace().map(String::from).collect());
         }
@@ -100,6 +110,21 @@ impl Log {
                     .collect();
             }
             _ => {}
+        }
+    }
+
+    /// A line of `bench collective --json`, or of another program.
+    fn read_object(&mut self, number: usize, text: &str) {
+        match serde_json::from_str(text) {
+            Ok(object) => {
+                let Some(row) = json_row(number, &object) else { return };
+                self.rows.push(row);
+                self.on_one_node |= object["nodes"] == 1;
+            }
+            Err(_) if ["\"algbw", "\"collective"].iter().any(|key| text.contains(key)) => {
+                self.damaged.get_or_insert(number);
+            }
+            Err(_) => {}
         }
     }
 
@@ -175,10 +200,8 @@ impl Log {
     }
 }
 
-/// A line of `bench collective --json`.
-fn json_row(line: usize, text: &str) -> Option<Row> {
-    let object: serde_json::Value = serde_json::from_str(text).ok()?;
-    let halves = [&object, &object["in_place"]];
+fn json_row(line: usize, object: &Value) -> Option<Row> {
+    let halves = [object, &object["in_place"]];
     Some(Row {
         line,
         size: object["size"].as_u64()?,

@@ -40,7 +40,7 @@ pub struct Comparison {
     /// The log's bus bandwidth in GB/s: out of place or in place, whichever compares worse.
     pub busbw: f64,
     /// Google's, for the same column.
-    pub published: f64,
+    pub published_busbw: f64,
     /// The first as a percentage of the second.
     pub percent: f64,
     /// Whether that is enough.
@@ -122,7 +122,7 @@ impl Verifier {
                 Some(Comparison {
                     size: row.size,
                     busbw,
-                    published,
+                    published_busbw: published,
                     percent,
                     passed: percent >= self.min_percent,
                 })
@@ -154,7 +154,7 @@ impl Verifier {
 }
 
 fn stack_of(network: &str) -> Option<Stack> {
-    Stack::ALL.into_iter().find(|stack| network.starts_with(stack.facts().nccl_network))
+    Stack::all().find(|stack| network.starts_with(stack.facts().nccl_network))
 }
 
 /// What fails a run at any speed.
@@ -182,7 +182,7 @@ fn faults(log: &Log, stack: Option<Stack>) -> Vec<String> {
     if log.started > log.finished {
         faults.push("the run did not finish: its `Avg bus bandwidth` line is missing".into());
     }
-    if log.hosts.len() == 1 {
+    if log.hosts.len() == 1 || log.on_one_node {
         faults.push("every rank ran on one host, so nothing crossed the network".into());
     }
     faults
@@ -218,11 +218,11 @@ impl fmt::Display for Verdict {
             )?;
             writeln!(f, "{:>9} {:>9} {:>10} {:>7}", "size", "measured", "published", "share")?;
         }
-        for Comparison { size, busbw, published, percent, passed } in &self.comparisons {
+        for Comparison { size, busbw, published_busbw, percent, passed } in &self.comparisons {
             let mark = if *passed { "" } else { "  too slow" };
             writeln!(
                 f,
-                "{:>5} MiB {busbw:>9.2} {published:>10.2} {percent:>6.1}%{mark}",
+                "{:>5} MiB {busbw:>9.2} {published_busbw:>10.2} {percent:>6.1}%{mark}",
                 size / MEBIBYTE
             )?;
         }

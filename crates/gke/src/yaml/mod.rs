@@ -5,7 +5,6 @@ mod read;
 mod write;
 
 pub(crate) use field::Field;
-pub use read::MAX_MANIFEST_BYTES;
 pub(crate) use read::{SyntaxError, read};
 pub(crate) use write::write;
 

@@ -1,5 +1,6 @@
 //! Builds a tree that knows its line numbers from the parser's events, within fixed bounds.
 
+use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
@@ -8,13 +9,13 @@ use saphyr_parser::{Event, Parser, ScalarStyle};
 use super::{as_bool, is_null, is_number};
 use crate::error::shown;
 
-/// The size of the largest manifest that is read.
-pub const MAX_MANIFEST_BYTES: usize = 8 << 20;
 /// Twice the depth of the MPIJob schema, which is as deep as Kubernetes objects get.
 const MAX_DEPTH: usize = 64;
-/// Bounds the tree with every alias written out: the bytes of its text, and [`NODE_WEIGHT`] a node.
-const MAX_WEIGHT: usize = 32 << 20;
-const NODE_WEIGHT: usize = 64;
+/// The parser holds all of a bracketed value that might be a key, at some 170 bytes a token, before it
+/// reports any of it. Kubernetes stores no object of over 1.5 MiB.
+const MAX_READ_AHEAD: usize = 2 << 20;
+/// A long text counts as one more value for each so many bytes.
+const BYTES_PER_VALUE: usize = 64;
 
 /// A value and the line where it starts. Clones share their contents, so aliases cost nothing.
 #[derive(Debug, Clone)]
@@ -51,26 +52,41 @@ fn fail<T>(line: usize, cause: impl Into<String>) -> Result<T, SyntaxError> {
     Err(SyntaxError { line, cause: cause.into() })
 }
 
-/// Reads every document of a YAML or JSON text.
-pub(crate) fn read(text: &str) -> Result<Vec<Node>, SyntaxError> {
-    if text.len() > MAX_MANIFEST_BYTES {
-        return fail(1, format!("it is larger than {} MiB", MAX_MANIFEST_BYTES >> 20));
-    }
+/// Reads every document of a YAML or JSON text that has at most `max_values` keys, scalars, lists
+/// and maps with its aliases written out.
+pub(crate) fn read(text: &str, max_values: usize) -> Result<Vec<Node>, SyntaxError> {
     // Files joined with `cat` have byte-order marks in the middle too.
     let text = text.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n");
     if let Some(at) = text.find('\0') {
         // The parser would take it for the end of the text.
         return fail(text[..at].matches('\n').count() + 1, "it holds a NUL character");
     }
-    let text = if text.trim_start().starts_with('{') { join_surrogates(&text) } else { text };
-    let mut builder = Builder::default();
-    for event in Parser::new_from_str(&text) {
-        match event {
-            Ok((event, span)) => builder.accept(event, span.start.line())?,
-            Err(error) => return fail(error.marker().line(), error.info()),
+    let text = if text.trim_start().starts_with('{') { json_as_yaml(&text) } else { text };
+    let unreported = Cell::new(0);
+    let is_cut_off = || unreported.get() > MAX_READ_AHEAD;
+    let characters = text.chars().take_while(|_| {
+        unreported.update(|count| count + 1);
+        !is_cut_off()
+    });
+    let mut builder = Builder { max_weight: max_values, ..Builder::default() };
+    let mut line = 1;
+    for event in Parser::new_from_iter(characters) {
+        if is_cut_off() {
+            return fail(line, format!("one value goes on for over {MAX_READ_AHEAD} characters"));
         }
+        let (event, span) = event.or_else(|error| fail(error.marker().line(), error.info()))?;
+        line = span.start.line();
+        unreported.set(0);
+        builder.accept(event, line)?;
     }
     Ok(builder.documents)
+}
+
+/// After `---` on its line the outer object cannot be a key, so the parser does not read ahead.
+fn json_as_yaml(json: &str) -> String {
+    let object = json.trim_start();
+    let blank_lines = json[..json.len() - object.len()].matches('\n').count();
+    format!("{}--- {}", "\n".repeat(blank_lines), join_surrogates(object))
 }
 
 /// JSON may escape a character as two halves, `\ud83c\udf0d`, which is the one thing in it that is not YAML.
@@ -97,7 +113,9 @@ struct Builder {
     documents: Vec<Node>,
     open: Vec<Collection>,
     anchors: HashMap<usize, Subtree>,
+    /// The values so far, with aliases written out.
     weight: usize,
+    max_weight: usize,
 }
 
 /// A list or map whose end has not been seen. A map's children alternate between keys and values.
@@ -122,7 +140,7 @@ impl Builder {
             Event::Scalar(text, style, anchor, tag) => {
                 let is_text =
                     style != ScalarStyle::Plain || tag.is_some_and(|tag| tag.suffix == "str");
-                let weight = NODE_WEIGHT + text.len();
+                let weight = 1 + text.len() / BYTES_PER_VALUE;
                 self.charge(weight, 0, line)?;
                 let node = Node { line, value: scalar(&text, is_text) };
                 self.attach(Subtree { node, weight, height: 0 }, anchor);
@@ -136,7 +154,7 @@ impl Builder {
             }
             Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _) => {
                 let weight_before = self.weight;
-                self.charge(NODE_WEIGHT, 1, line)?;
+                self.charge(1, 1, line)?;
                 self.open.push(Collection {
                     line,
                     anchor,
@@ -147,7 +165,8 @@ impl Builder {
             }
             Event::SequenceEnd => self.close(|children| Ok(Value::List(children.into())))?,
             Event::MappingEnd => self.close(|children| map(&children))?,
-            Event::DocumentEnd => self.anchors.clear(),
+            // Clearing would take as long as the map has ever been large.
+            Event::DocumentEnd => self.anchors = HashMap::new(),
             _ => {}
         }
         Ok(())
@@ -155,11 +174,9 @@ impl Builder {
 
     fn charge(&mut self, weight: usize, height: usize, line: usize) -> Result<(), SyntaxError> {
         self.weight += weight;
-        if self.weight > MAX_WEIGHT {
-            return fail(
-                line,
-                format!("with its aliases expanded it exceeds {} MiB", MAX_WEIGHT >> 20),
-            );
+        if self.weight > self.max_weight {
+            let most = self.max_weight;
+            return fail(line, format!("it has over {most} values, with any aliases expanded"));
         }
         if self.open.len() + height > MAX_DEPTH {
             return fail(line, format!("it nests deeper than {MAX_DEPTH} levels"));

@@ -98,7 +98,7 @@ mod tests {
 
         #[test]
         fn every_string_reads_back(text in r#"(?s).{0,12}|[-a:# \n"'|0.~y]{0,8}|on|No|null|1e3|0x1f"#) {
-            let documents = read(&write(&json!({ "key": text, "list": [text, { "key": text }] }))).unwrap();
+            let documents = read(&write(&json!({ "key": text, "list": [text, { "key": text }] })), 100).unwrap();
             let root = Field::root(&documents[0]);
             let items: Vec<_> = root.get("list").items().collect();
             for field in [root.get("key"), items[0].clone(), items[1].get("key")] {

@@ -106,7 +106,7 @@ fn removing_or_changing_any_setting_of_a_generated_job_is_caught() {
         "containers/0/image",
         "containers/0/command",
     ];
-    for stack in Stack::ALL {
+    for &stack in Stack::ALL {
         let job = parse(&job(stack).manifest().unwrap());
         for leaf in
             leaves(&job, "").iter().filter(|leaf| !free.iter().any(|part| leaf.contains(part)))

@@ -1,7 +1,7 @@
 //! A manifest as people save it, and as nobody should.
 
 use headspan_gke::Severity::Error;
-use headspan_gke::{Finding, MAX_MANIFEST_BYTES, Stack};
+use headspan_gke::{Checker, Finding, Stack};
 use proptest::prelude::*;
 
 use crate::support::*;
@@ -87,7 +87,7 @@ fn what_a_web_page_leaves_behind_is_named() {
 
 #[test]
 fn size_nesting_and_aliases_are_bounded() {
-    finding(&"#".repeat(MAX_MANIFEST_BYTES + 1), Error, "larger than 8 MiB");
+    finding(&"#".repeat(Checker::MAX_BYTES + 1), Error, "larger than 16 MiB");
     finding(&"- ".repeat(100_000), Error, "deeper than 64");
     finding(&"[".repeat(100_000), Error, "cannot be read");
     finding("a: &a [*a]", Error, "itself");
@@ -98,6 +98,54 @@ fn size_nesting_and_aliases_are_bounded() {
     };
     finding(&doubling(9), Error, "aliases expanded");
     finding(&doubling(1), Error, "deeper than 64");
+}
+
+#[test]
+fn one_value_is_bounded_but_not_a_list_in_json() {
+    let long = |count| format!("\"{}\",", "a".repeat(100_000)).repeat(count);
+    assert_eq!(finding(&format!("a:\n- [{}]", long(21)), Error, "one value goes on").line, 2);
+    let pod = parse(TCPX_POD);
+    assert_clean(&format!(
+        "\n{{\"notes\": [{} 0], \"kind\": \"List\", \"items\": [{pod}]}}",
+        long(21)
+    ));
+}
+
+#[test]
+fn an_alias_bomb_in_an_annotation_is_refused_early() {
+    let bomb = format!("- &a [{}]\n      - [{}]\n      - path", "x,".repeat(40), "*a,".repeat(40));
+    finding(&edit(TCPX_POD, "- path", &bomb), Error, "over 1000 values");
+}
+
+#[test]
+fn findings_past_the_limit_become_one_that_keeps_their_severity() {
+    let network = "kind: Network\napiVersion: networking.gke.io/v1\n\
+        spec: {type: Device, parametersRef: {group: networking.gke.io, kind: GKENetworkParamSet, name: a}}";
+    let warnings = format!(
+        "kind: List\nitems:\n- &n\n  {}\n{}",
+        network.replace('\n', "\n  "),
+        "- *n\n".repeat(10_005)
+    );
+    for (tail, passed) in [("", true), ("- no object", false)] {
+        let report = check(&format!("{warnings}{tail}"));
+        assert_eq!((report.findings.len(), report.passed()), (10_001, passed));
+        assert!(report.findings[10_000].cause.contains("not listed"));
+    }
+}
+
+#[test]
+fn pods_that_share_a_config_map_share_one_budget() {
+    let map = format!(
+        "{{apiVersion: v1, kind: ConfigMap, metadata: {{name: m}}, data: {{A: {}}}}}",
+        "a".repeat(60_000)
+    );
+    let pod = "{apiVersion: v1, kind: Pod, spec: {containers: [{name: tcpx-daemon}, \
+        {name: w, envFrom: [configMapRef: {name: m}]}]}}";
+    let report =
+        check(&format!("kind: List\nitems:\n- {map}\n{}", format!("- {pod}\n").repeat(300)));
+    let is_out_of_sight = |finding: &&Finding| finding.cause.contains("the source in `envFrom`");
+    let followed = 300 - report.findings.iter().filter(is_out_of_sight).count();
+    assert_eq!(followed, Checker::MAX_BYTES / 60_017);
 }
 
 #[test]

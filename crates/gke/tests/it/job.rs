@@ -18,7 +18,7 @@ pub(crate) fn mpirun_args(job: &Value) -> Vec<String> {
 
 #[test]
 fn generated_jobs_pass_the_check() {
-    for stack in Stack::ALL {
+    for &stack in Stack::ALL {
         for nodes in [1, 2, 100] {
             assert_clean(
                 &Job::new(stack, nodes, "localhost:5000/a@sha256:0123").manifest().unwrap(),

@@ -145,7 +145,7 @@ fn teardown_asks_then_deletes_in_reverse_and_resumes() {
 #[test]
 #[ignore = "needs shellcheck"]
 fn needs_shellcheck_the_scripts_pass() {
-    for stack in Stack::ALL {
+    for &stack in Stack::ALL {
         let cloud = Cloud::new(&setup(stack));
         let output = Command::new("shellcheck")
             .args(["setup.sh", "teardown.sh", STAND_IN])

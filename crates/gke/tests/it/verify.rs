@@ -57,7 +57,7 @@ PASSED"
         "536870912 8388608 float none -1 7101.7 75.60 70.87 0 7060.9 76.03 71.28 0",
     );
     assert!(tcpx.passed && tcpx.warnings[0].contains("NCCL_DEBUG=INFO"));
-    assert_eq!((tcpx.comparisons[0].published, tcpx.comparisons[0].percent), (70.87, 100.0));
+    assert_eq!((tcpx.comparisons[0].published_busbw, tcpx.comparisons[0].percent), (70.87, 100.0));
     assert_eq!(verify(&edit(LOG, "FasTrak", "GPUDirectTCPX_v7")).stack, Some(Stack::Tcpx));
 }
 
@@ -168,6 +168,22 @@ fn prefixes_and_nccls_own_lines_change_nothing() {
     for log in logs {
         assert_eq!(verify(&log), verify(LOG), "{log}");
     }
+}
+
+#[test]
+fn a_json_log_fails_when_it_is_cut_off_or_from_one_node() {
+    let row = r#"{"algbw":188,"busbw":176,"collective":"all_gather","nodes":2,"ranks":16,"size":536870912,"wrong":0}"#;
+    let verify = |log: &str| verify_as(Some(Stack::Tcpxo), log);
+    assert!(verify(&format!("{row}\n{{\"another\": \"program\n")).passed);
+    assert_fails(&verify(&format!("{row}\n{}", &row[..20])), "line 2 is cut off");
+    assert_fails(&verify(&edit(row, r#""nodes":2"#, r#""nodes":1"#)), "one host");
+}
+
+#[test]
+fn a_very_long_line_is_searched_for_failures_but_is_no_row() {
+    let long = format!("1 1 float {}", "1 ".repeat(10_000));
+    assert_eq!(verify(&format!("{LOG}{long}")), verify(LOG));
+    assert_fails(&verify(&format!("{LOG}{long} Test timeout")), "line 17 reports a failure");
 }
 
 proptest! {

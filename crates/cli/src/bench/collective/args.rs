@@ -10,7 +10,7 @@ use headspan_engine::collective_bench::{Collective, Step, Sweep, Timing};
 use headspan_tensor::DType;
 
 use crate::compute::ComputeArgs;
-use crate::exit;
+use crate::{exit, size};
 
 pub(super) const TYPES: [(&str, DType); 10] = [
     ("int8", DType::I8),
@@ -75,13 +75,13 @@ pub(crate) struct CollectiveArgs {
     #[arg(value_name = "NAME", value_parser = collective())]
     collective: Collective,
     /// The first size; K, M and G are powers of 1024
-    #[arg(short = 'b', long, value_name = "SIZE", default_value = "32M", value_parser = size)]
+    #[arg(short = 'b', long, value_name = "SIZE", default_value = "32M", value_parser = size::parse)]
     minbytes: usize,
     /// The upper limit of the sizes
-    #[arg(short = 'e', long, value_name = "SIZE", default_value = "32M", value_parser = size)]
+    #[arg(short = 'e', long, value_name = "SIZE", default_value = "32M", value_parser = size::parse)]
     maxbytes: usize,
     /// What each step adds to the size
-    #[arg(short = 'i', long, value_name = "SIZE", default_value = "1M", value_parser = size)]
+    #[arg(short = 'i', long, value_name = "SIZE", default_value = "1M", value_parser = size::parse)]
     stepbytes: usize,
     /// What each step multiplies the size by instead, if above 1
     #[arg(short = 'f', long, value_name = "N", default_value_t = 1)]
@@ -113,7 +113,7 @@ pub(crate) struct CollectiveArgs {
     /// Devices for each rank, which is always 1
     #[arg(short = 'g', long, value_name = "N", default_value = "1", value_parser = ["1"], hide_possible_values = true)]
     ngpus: String,
-    /// Print one JSON object for each size instead of the table
+    /// Print one JSON object for each size
     #[arg(long)]
     pub(super) json: bool,
     #[command(flatten)]
@@ -226,41 +226,5 @@ fn root(text: &str) -> Result<Option<usize>, &'static str> {
     match text {
         "-1" | "all" => Ok(None),
         _ => text.parse().map(Some).map_err(|_| "expected a rank, or -1 or all"),
-    }
-}
-
-/// A decimal number of bytes, with an optional `K`, `M` or `G` that may go on, as in `MiB`.
-fn size(text: &str) -> Result<usize, &'static str> {
-    const WRONG: &str = "expected a number of bytes with an optional K, M or G, as in 1.5G";
-    let digits = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
-    let (number, suffix) = text.split_at(digits);
-    let power = match suffix.trim_start().chars().next() {
-        None => 0,
-        Some(unit) => "KMG".find(unit.to_ascii_uppercase()).ok_or(WRONG)? + 1,
-    };
-    let bytes = number.parse::<f64>().map_err(|_| WRONG)? * 1024_f64.powi(power as i32);
-    if bytes < isize::MAX as f64 { Ok(bytes as usize) } else { Err("no buffer can be so large") }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::size;
-
-    #[test]
-    fn sizes_read_as_in_nccl_tests() {
-        let sizes = ["0", "8", "1k", "1.5G", "2MiB", "4 KB"].map(size);
-        assert_eq!(sizes, [0, 8, 1024, 3 << 29, 2 << 20, 4096].map(Ok));
-        for wrong in ["", "M", "-1", "1T", "1.2.3", "nan", "99999999999999G"] {
-            assert!(size(wrong).is_err(), "{wrong}");
-        }
-    }
-
-    proptest! {
-        #[test]
-        fn any_text_is_a_size_or_an_error(text in "[0-9.]{0,25}\\PC{0,3}") {
-            prop_assert!(size(&text).ok().is_none_or(|bytes| bytes <= isize::MAX as usize));
-        }
     }
 }
