@@ -13,8 +13,8 @@ use std::str::FromStr;
 use anyhow::Result;
 use headspan_engine::text::hub::Progress;
 use headspan_engine::{
-    Activations, Engine, EngineError, EngineOptions, Job, KvCache, ModelSource, RopeScaling,
-    WeightFormat,
+    Activations, Engine, EngineOptions, Error as EngineError, Job, KvCache, ModelSource,
+    RopeScaling, WeightFormat,
 };
 use headspan_parallel::Work;
 use headspan_parallel::cost::Request;
@@ -111,7 +111,7 @@ impl ModelArgs {
         let mut options = self.options()?;
         options.sequences = sequences.unwrap_or(options.sequences);
         let job = Job::start(&options).map_err(|error| match error {
-            EngineError::Options(message) => exit::usage(message),
+            EngineError::CpuOnly { .. } | EngineError::Range { .. } => exit::usage(error),
             error => error.into(),
         })?;
         let prepared = job.holds_root().then(prepare).transpose()?;

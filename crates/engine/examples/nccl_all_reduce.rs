@@ -8,9 +8,7 @@
 use std::error::Error;
 use std::process::ExitCode;
 
-use headspan_comm::{Comm, Op};
-use headspan_engine::launch::{CommKind, DeviceKind, LaunchOptions, Rank, Ranks};
-use headspan_tensor::Device;
+use headspan_engine::launch::{Comm, CommKind, Device, DeviceKind, LaunchOptions, Op, Rank, Ranks};
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 

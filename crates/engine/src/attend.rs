@@ -33,7 +33,9 @@ use headspan_tensor::{Device, Element};
 
 pub use self::case::{Case, Data, Precision, Shape};
 use self::case::{Typed, with_types};
-use crate::launch::{DeviceKind, Gpu, LaunchError, LaunchOptions, Launcher, Rank, Ranks, agree};
+use crate::launch::{
+    DeviceKind, Gpu, LaunchError, LaunchOptions, Launcher, Rank, Ranks, agree, check_memory,
+};
 use crate::{plan, profile};
 
 /// Why attention could not be computed.
@@ -205,11 +207,17 @@ fn run_on<D: Device, Q: Storage, K: Storage<Accumulator = Q::Accumulator>>(
 ) -> Result<(Vec<f64>, f64, Partition)> {
     let (device, is_root) = (kernel.device().clone(), comm.rank() == 0);
     let mut attention = SplitAttention::new(kernel, comm, problem, &options.split)?;
+    let len = if is_root { problem.rows().saturating_mul(problem.heads.value_dim) } else { 0 };
+    if options.launch.device == DeviceKind::Cpu {
+        // The device's copy of the inputs, and the result as computed and as returned.
+        let inputs = size_of_val(host.q) + size_of_val(host.k) + size_of_val(host.v);
+        let results = len.saturating_mul(2 * size_of::<Q::Accumulator>() + size_of::<f64>());
+        check_memory(results.saturating_add(inputs))?;
+    }
     let (q, k, v) = (device.buffer(host.q)?, device.buffer(host.k)?, device.buffer(host.v)?);
     let scales = [device.buffer(host.scales[0])?, device.buffer(host.scales[1])?];
     let scales = scales.each_ref().map(|scales| &**scales);
     let (q, k, v) = Typed::<D, Q, K> { shape: host.shape, q: &q, k: &k, v: &v, scales }.operands();
-    let len = if is_root { problem.rows().saturating_mul(problem.heads.value_dim) } else { 0 };
     let mut result = device.zeros::<Q::Accumulator>(len)?;
 
     let mut work = || {

@@ -1,8 +1,7 @@
 //! Starting ranks: as threads of this process, or as its place in an MPI job.
 //!
 //! ```
-//! use headspan_comm::{Comm, Op};
-//! use headspan_engine::launch::{LaunchError, LaunchOptions, Ranks};
+//! use headspan_engine::launch::{Comm, LaunchError, LaunchOptions, Op, Ranks};
 //!
 //! let mut options = LaunchOptions::default();
 //! options.ranks = Some(3);
@@ -23,18 +22,29 @@ mod gpu;
 mod host_comm;
 mod launcher;
 mod limits;
+mod memory;
 mod options;
 mod rank;
 mod ranks;
 
+pub use headspan_comm::{Comm, Counts, Error as CommError, Op, Transfer};
+pub use headspan_parallel::cost::Machine;
+pub use headspan_simd::Isa;
+pub use headspan_tensor::{Cpu, Device};
+
 pub(crate) use self::agree::all_gather_values;
-pub use self::agree::{agree, all_gather_text};
-pub use self::cores::Cores;
 pub use self::error::LaunchError;
 pub use self::gpu::{Gpu, GpuComm};
 pub use self::host_comm::HostComm;
 pub use self::launcher::Launcher;
-pub use self::limits::available_memory;
+pub(crate) use self::memory::{check_memory, peak_memory};
 pub use self::options::{CommKind, DeviceKind, LaunchOptions};
-pub use self::rank::{Rank, host_name};
+pub use self::rank::Rank;
 pub use self::ranks::Ranks;
+#[doc(hidden)]
+pub use self::{
+    agree::{agree, all_gather_text},
+    cores::Cores,
+    memory::available_memory,
+    rank::host_name,
+};

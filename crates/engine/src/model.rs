@@ -5,20 +5,21 @@
 //! code, and the handle is `Send` although communicators are not.
 
 mod backend;
+mod budget;
 mod cuda_backend;
 mod engine;
 mod error;
+mod generation;
 mod job;
-mod memory;
 mod options;
 mod protocol;
 mod service;
 mod source;
 
-pub use engine::{Engine, Generation, Timing};
-pub use error::EngineError;
-pub use job::{Job, RankedModel};
+pub use engine::{Engine, Timing};
+pub use error::{Error, Result};
+pub use generation::Generation;
+pub use job::Job;
+use job::RankedModel;
 pub use options::{EngineOptions, KvCache, Setup};
 pub use source::ModelSource;
-
-type Result<T, E = EngineError> = std::result::Result<T, E>;

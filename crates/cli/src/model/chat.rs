@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write};
 
 use anyhow::Result;
 use headspan_engine::text::{self, Message, Role};
-use headspan_engine::{Engine, EngineError};
+use headspan_engine::{Engine, Error as EngineError};
 
 use super::ModelArgs;
 use super::reply::{self, ReplyArgs};

@@ -7,6 +7,7 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
 use super::{AttendError, Result};
+use crate::launch::check_memory;
 
 /// Limits far above any real use. An array with no tokens takes no bytes however large its other
 /// axes, and these keep such a file from asking for endless work.
@@ -127,6 +128,8 @@ impl Data {
     /// Uniform values of variance 1, so that scores have a variance of 1 under the default scale.
     pub(super) fn random(shape: Shape, precision: Precision, seed: u64) -> Result<Self> {
         fn draw<T: Element>(shape: Shape, seed: u64) -> Result<[Vec<T>; 3]> {
+            let len = shape.lengths().into_iter().fold(0, usize::saturating_add);
+            check_memory(len.saturating_mul(size_of::<T>()))?;
             let mut rng = SmallRng::seed_from_u64(seed);
             let [q, k, v] = shape.lengths().map(|len| Cpu::single_threaded().zeros(len));
             let mut operands = [q?, k?, v?];

@@ -4,16 +4,34 @@ use headspan_simd::IsaError;
 
 use super::Launcher;
 
+pub(super) const NO_MPI: &str = "this build has no MPI; make one with `--features mpi`";
+
 /// Why ranks could not start, or did not end well.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum LaunchError {
-    /// The options are out of range or contradict each other.
-    #[error("{0}")]
-    Options(String),
-    /// This build or this machine lacks what the options ask for.
-    #[error("{0}")]
-    Unavailable(String),
+    /// There are too few or too many ranks or threads.
+    #[error("{option} must be from 1 to {most}, not {actual}")]
+    Range {
+        /// The option.
+        option: &'static str,
+        /// Its value.
+        actual: usize,
+        /// Its limit.
+        most: usize,
+    },
+    /// The deadline is zero.
+    #[error("--timeout must be above zero")]
+    ZeroTimeout,
+    /// NCCL was asked to join CPUs.
+    #[error("--comm nccl joins GPUs, so it needs --device cuda")]
+    NcclOnCpu,
+    /// MPI was asked to join threads.
+    #[error("--ranks starts threads, which cannot use --comm mpi: use mpirun -np N")]
+    MpiOnThreads,
+    /// MPI was asked for, and the feature `mpi` is off.
+    #[error("--comm mpi: {NO_MPI}")]
+    NoMpi,
     /// The CPU lacks the instruction set asked for.
     #[error(transparent)]
     Isa(#[from] IsaError),

@@ -8,7 +8,7 @@ use headspan_tensor::Element;
 use super::forward::forward;
 use super::{CommKind, HostComm, LaunchError, LaunchOptions, agree, all_gather_values};
 
-/// What a rank has with `--device cuda`.
+/// What a rank has on [`DeviceKind::Cuda`](super::DeviceKind::Cuda).
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Gpu {
@@ -50,6 +50,7 @@ impl Gpu {
     }
 
     /// The GPU's free memory, divided among its ranks, in bytes.
+    #[doc(hidden)]
     pub fn memory_share(&self) -> Result<usize, LaunchError> {
         Ok(self.device.free_memory()? / self.users.len())
     }

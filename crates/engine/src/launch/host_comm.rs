@@ -30,9 +30,9 @@ impl HostComm {
         }
     }
 
-    /// A number that `rank` has in common with exactly the ranks on its node.
+    /// The lowest rank on the node of `rank`.
     #[cfg_attr(not(feature = "mpi"), allow(unused_variables))]
-    pub fn node_of(&self, rank: usize) -> usize {
+    pub(crate) fn node_of(&self, rank: usize) -> usize {
         match self {
             Self::Solo(_) | Self::Shm(_) => 0,
             #[cfg(feature = "mpi")]

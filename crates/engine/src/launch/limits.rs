@@ -3,15 +3,6 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// The bytes that this process could use without swapping or passing its cgroup's limit, if the
-/// system tells.
-pub fn available_memory() -> Option<u64> {
-    let info = fs::read_to_string("/proc/meminfo").ok()?;
-    let line = info.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
-    let free = line.split_whitespace().next()?.parse::<u64>().ok()? << 10;
-    Some(Cgroups::of_this_process().memory().map_or(free, |limit| limit.min(free)))
-}
-
 pub(super) struct Cgroups {
     root: PathBuf,
     /// The process's groups, as `/proc/self/cgroup` lists them.
@@ -36,7 +27,7 @@ impl Cgroups {
         self.folders("cpu").filter_map(quota).reduce(f64::min)
     }
 
-    fn memory(&self) -> Option<u64> {
+    pub(super) fn memory(&self) -> Option<u64> {
         let files = self.folders("memory").flat_map(|folder| {
             ["memory.max", "memory.limit_in_bytes"].map(|file| folder.join(file))
         });

@@ -116,35 +116,28 @@ impl LaunchOptions {
     /// The most ranks in one process, and the most threads in one rank.
     pub const MOST_THREADS: usize = 1024;
 
-    /// Fails with [`LaunchError::Options`] if no machine could follow these options.
+    /// Fails if no machine could follow these options.
     pub fn check(&self) -> Result<(), LaunchError> {
-        let wrong = |message: &str| Err(LaunchError::Options(message.into()));
-        for (name, count) in [("--ranks", self.ranks), ("--threads", self.threads)] {
-            if let Some(count) = count
-                && !(1..=Self::MOST_THREADS).contains(&count)
-            {
-                return wrong(&format!(
-                    "{name} must be from 1 to {}, not {count}",
-                    Self::MOST_THREADS
-                ));
+        let most = Self::MOST_THREADS;
+        for (option, count) in [("--ranks", self.ranks), ("--threads", self.threads)] {
+            if let Some(actual) = count.filter(|count| !(1..=most).contains(count)) {
+                return Err(LaunchError::Range { option, actual, most });
             }
         }
         if self.timeout.is_zero() {
-            return wrong("--timeout must be above zero");
+            return Err(LaunchError::ZeroTimeout);
         }
         if self.comm == CommKind::Nccl && self.device != DeviceKind::Cuda {
-            return wrong("--comm nccl joins GPUs, so it needs --device cuda");
+            return Err(LaunchError::NcclOnCpu);
         }
         let launched = Launcher::detect().is_some_and(|launcher| launcher.has_peers());
         if self.comm == CommKind::Mpi && self.ranks > Some(1) && !launched {
-            return wrong("--ranks starts threads, which cannot use --comm mpi: use mpirun -np N");
+            return Err(LaunchError::MpiOnThreads);
         }
         Ok(())
     }
 
     pub(super) fn transport(&self, launcher: Option<Launcher>) -> Result<Transport, LaunchError> {
-        #[cfg(not(feature = "mpi"))]
-        const NO_MPI: &str = "this build has no MPI; make one with `cargo xtask build`";
         self.isa.map(Target::new).transpose()?;
         if self.device == DeviceKind::Cuda && !launcher.is_some_and(|launcher| launcher.has_peers())
         {
@@ -159,9 +152,9 @@ impl LaunchOptions {
                 "--comm shm joins only the threads of one process; leave it out",
             )),
             #[cfg(not(feature = "mpi"))]
-            (_, Some(launcher)) => Err(alone(launcher, NO_MPI)),
+            (_, Some(launcher)) => Err(alone(launcher, super::error::NO_MPI)),
             #[cfg(not(feature = "mpi"))]
-            (CommKind::Mpi, None) => Err(LaunchError::Unavailable(format!("--comm mpi: {NO_MPI}"))),
+            (CommKind::Mpi, None) => Err(LaunchError::NoMpi),
             #[cfg(feature = "mpi")]
             (CommKind::Mpi, _) | (_, Some(_)) => Ok(Transport::Mpi),
             (CommKind::Auto, None) if ranks == 1 => Ok(Transport::Solo),

@@ -262,11 +262,11 @@ mod tests {
             if comm.rank() == 2 {
                 drop(copy);
                 thread::sleep(Duration::from_millis(200));
-                return Err(LaunchError::Unavailable("the cause".into()));
+                return Err(LaunchError::NoMpi);
             }
             Ok(copy.barrier()?)
         });
-        assert_eq!(outcome, Err("the cause".into()));
+        assert_eq!(outcome, Err(LaunchError::NoMpi.to_string()));
     }
 
     #[test]

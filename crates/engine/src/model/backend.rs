@@ -7,8 +7,9 @@ use headspan_parallel::{Grid, Partition, Work};
 use headspan_qwen3::{Checkpoint, Model, SharedWeights, weight_bytes};
 use headspan_tensor::Cpu;
 
-use super::{EngineError, EngineOptions, KvCache, Result, Setup};
-use crate::launch::{HostComm, LaunchError, Rank, all_gather_text, available_memory};
+use super::budget::Room;
+use super::{EngineOptions, KvCache, Result, Setup};
+use crate::launch::{DeviceKind, HostComm, LaunchError, Rank, all_gather_text, available_memory};
 use crate::plan;
 
 /// A rank of a model on the CPU, before it has any weights.
@@ -17,13 +18,15 @@ pub(super) struct CpuBackend {
     ops: CpuOps,
     attention: CpuAttention,
     pub(super) setup: Setup,
+    pub(super) room: Room,
 }
 
 pub(super) type CpuModel = Model<Cpu, CpuOps, CpuAttention, HostComm>;
 pub(super) type CpuWeights = SharedWeights<Cpu, CpuOps>;
 
 impl CpuBackend {
-    /// Makes every automatic choice, as rank 0 would. All ranks call this together.
+    /// Makes every automatic choice, as rank 0 would. Fails if a tensor is wrong, or if the ranks
+    /// of this node cannot hold their weights. All ranks call this together.
     pub(super) fn new(
         rank: &Rank,
         options: &EngineOptions,
@@ -40,22 +43,16 @@ impl CpuBackend {
         let ops = CpuOps::new(cpu.clone()).with_isa(*isa).map_err(LaunchError::from)?;
         let ops = ops.with_weights(setup.weights).with_activations(setup.activations);
         let attention = CpuAttention::new(cpu.clone()).with_isa(*isa).map_err(LaunchError::from)?;
-        Ok(Self { grid, ops, attention: attention.with_algorithm(options.algorithm), setup })
-    }
+        let attention = attention.with_algorithm(options.algorithm);
 
-    /// Fails if a tensor is wrong, or if the ranks of this node cannot hold their weights.
-    pub(super) fn check(&self, checkpoint: &Checkpoint) -> Result<()> {
-        let partition = self.grid.partition();
-        let mut needed = 0u64;
-        for holder in holders(self.grid.world(), partition) {
-            let bytes = weight_bytes(checkpoint, partition, holder, &self.ops)?;
+        let mut needed = 0_u64;
+        for holder in holders(comm, grid.partition()) {
+            let bytes = weight_bytes(checkpoint, grid.partition(), holder, &ops)?;
             needed = needed.saturating_add(bytes as u64);
         }
-        // Linux grants any allocation, and kills the process only when the pages are written.
-        match available_memory() {
-            Some(available) if needed > available => Err(EngineError::Memory { needed, available }),
-            _ => Ok(()),
-        }
+        let (node, available) = (comm.node_of(comm.rank()), available_memory().unwrap_or(u64::MAX));
+        let room = Room::after_weights(DeviceKind::Cpu, node, needed, available)?;
+        Ok(Self { grid, ops, attention, setup, room })
     }
 
     pub(super) fn load(self, checkpoint: &Checkpoint, shared: &CpuWeights) -> Result<CpuModel> {

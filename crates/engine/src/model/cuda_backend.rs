@@ -3,11 +3,12 @@
 use headspan_attention_cpu::Algorithm;
 use headspan_attention_cuda::{CudaAttention, Rung};
 use headspan_cuda::{Cuda, CudaOps};
-use headspan_ops::{Activations, WeightFormat};
+use headspan_ops::Activations;
 use headspan_parallel::{Grid, Work};
 use headspan_qwen3::{self as qwen3, Checkpoint, Model, SharedWeights, weight_bytes};
 
-use super::{EngineError, EngineOptions, KvCache, Result, Setup};
+use super::budget::Room;
+use super::{EngineOptions, KvCache, Result, Setup};
 use crate::launch::{DeviceKind, Gpu, GpuComm, LaunchError, Rank};
 use crate::plan;
 
@@ -21,20 +22,7 @@ pub(super) struct CudaBackend {
     ops: CudaOps,
     attention: CudaAttention,
     pub(super) setup: Setup,
-}
-
-/// Refuses what only the CPU has.
-pub(super) fn check_options(options: &EngineOptions) -> Result<()> {
-    let (what, instead) = match options {
-        _ if options.launch.device != DeviceKind::Cuda => return Ok(()),
-        EngineOptions { weights: WeightFormat::Q8, .. } => ("--weights q8", "native"),
-        EngineOptions { kv_cache: KvCache::Q8, .. } => ("--kv-cache q8", "bf16, f16 or f32"),
-        EngineOptions { algorithm: Algorithm::Standard, .. } => {
-            ("--attention-algo standard", "online_softmax or serial")
-        }
-        _ => return Ok(()),
-    };
-    Err(EngineError::Options(format!("{what} is only for the CPU: on CUDA, use {instead}")))
+    pub(super) room: Room,
 }
 
 impl CudaBackend {
@@ -62,10 +50,9 @@ impl CudaBackend {
         for &user in &gpu.users {
             needed = needed.saturating_add(weight_bytes(checkpoint, grid.partition(), user, &ops)?);
         }
-        match gpu.device.free_memory().map_err(LaunchError::from)? {
-            free if needed > free => Err(EngineError::GpuMemory { needed, free }),
-            _ => Ok(Self { grid, ops, attention, setup }),
-        }
+        let free = gpu.device.free_memory().map_err(LaunchError::from)?;
+        let room = Room::after_weights(DeviceKind::Cuda, gpu.users[0], needed as u64, free as u64)?;
+        Ok(Self { grid, ops, attention, setup, room })
     }
 
     pub(super) fn load(

@@ -1,5 +1,6 @@
 //! The handle that a program holds.
 
+use std::iter;
 use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
@@ -10,14 +11,12 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
 use super::protocol::{Answer, Command};
-use super::{EngineError, EngineOptions, Job, ModelSource, RankedModel, Result, Setup};
-
-/// Replies in the making: an iterator of events, with `text()` and `replies()` for less detail.
-pub type Generation<'a> = headspan_generate::Generation<'a, RankedModel>;
+use super::{EngineOptions, Error, Generation, Job, ModelSource, RankedModel, Result, Setup};
 
 /// A loaded model that owns its ranks. It may move between threads, and dropping it ends them.
 ///
-/// An error in a prompt or an option leaves it usable. After a rank has failed, every call fails.
+/// A wrong prompt or option, or one too long for memory, leaves it usable. After a rank has failed,
+/// every call fails.
 #[derive(Debug)]
 pub struct Engine {
     generator: Generator<RankedModel>,
@@ -63,23 +62,24 @@ impl Engine {
 
     /// Starts replies to a batch of prompts.
     pub fn generate(&mut self, prompts: &[Prompt], options: &Options) -> Result<Generation<'_>> {
-        self.generator.generate(prompts, options)
+        self.generator.generate(prompts, options).map(Generation)
     }
 
     /// Starts the next reply of a conversation, reusing the cache of the last one.
     pub fn converse(&mut self, messages: &[Message], options: &Options) -> Result<Generation<'_>> {
-        self.generator.converse(messages, options)
+        self.generator.converse(messages, options).map(Generation)
     }
 
     /// Hands `rows` the logits after each token, in order and some whole rows at a time. The model
     /// is fed `chunk` tokens at a time, or else all at once.
-    pub fn logits<E: From<EngineError>>(
+    pub fn logits<E: From<Error>>(
         &mut self,
         tokens: &[u32],
         chunk: Option<NonZeroUsize>,
         mut rows: impl FnMut(&[f32]) -> Result<(), E>,
     ) -> Result<(), E> {
-        self.limits().check(tokens).map_err(EngineError::from)?;
+        self.limits().check(tokens).map_err(Error::from)?;
+        self.generator.model().budget.check([tokens.len()])?;
         let model = self.generator.clear()?;
         let mut chunks = tokens.chunks(chunk.map_or(usize::MAX, NonZeroUsize::get));
         let outcome = chunks.try_for_each(|chunk| model.score(chunk, &mut rows));
@@ -91,12 +91,12 @@ impl Engine {
     pub fn perplexity(&mut self, tokens: &[u32], mut progress: impl FnMut(usize)) -> Result<f64> {
         let limits = self.limits();
         if tokens.len() < 2 {
-            return Err(EngineError::TooShort(tokens.len()));
+            return Err(Error::TooShort(tokens.len()));
         }
         Limits { context: usize::MAX, ..limits }.check(tokens)?;
         let (mut total, mut scored) = (0.0, 0);
         for window in tokens[..tokens.len() - 1].chunks(limits.context) {
-            self.logits::<EngineError>(window, None, |rows| {
+            self.logits::<Error>(window, None, |rows| {
                 for row in rows.chunks(limits.vocabulary) {
                     scored += 1;
                     total += surprise(row, tokens[scored]);
@@ -110,17 +110,16 @@ impl Engine {
     }
 
     /// Times `batch` seeded random prompts of `prompt` tokens, and then `decode` greedy steps.
+    #[doc(hidden)]
     pub fn time(&mut self, batch: usize, prompt: usize, decode: usize) -> Result<Timing> {
         let Limits { vocabulary, context, sequences } = self.limits();
-        if prompt.saturating_add(decode) > context {
-            return Err(
-                TextError::TooLong { tokens: prompt.saturating_add(decode), context }.into()
-            );
+        let tokens = prompt.saturating_add(decode);
+        if tokens > context {
+            return Err(TextError::TooLong { tokens, context }.into());
         }
-        if prompt == 0 || !(1..=sequences).contains(&batch) {
-            let message = format!("a benchmark needs from 1 to {sequences} prompts, none empty");
-            return Err(EngineError::Options(message));
-        }
+        Error::check_range("the length of a prompt", prompt, context)?;
+        Error::check_range("the batch size", batch, sequences)?;
+        self.generator.model().budget.check(iter::repeat_n(tokens, batch))?;
         let mut rng = SmallRng::seed_from_u64(0);
         let mut draw = |_| rng.random_range(0..vocabulary as u32);
         let mut inputs: Vec<Vec<_>> =
@@ -144,10 +143,11 @@ impl Engine {
 
     /// The most memory that any one process of the job has had resident, in bytes. This empties the
     /// cache of a conversation.
+    #[doc(hidden)]
     pub fn peak_memory(&mut self) -> Result<u64> {
         match self.generator.clear()?.ask(Command::PeakMemory)? {
             Answer::PeakMemory(bytes) => Ok(bytes),
-            _ => Err(EngineError::Ended),
+            _ => Err(Error::Ended),
         }
     }
 

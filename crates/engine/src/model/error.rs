@@ -3,38 +3,81 @@ use std::path::PathBuf;
 use headspan_generate::hub::HubError;
 use headspan_qwen3::{CheckpointError, ConfigError};
 
-use crate::launch::LaunchError;
+use crate::launch::{DeviceKind, LaunchError};
 
 /// What loading or running a model can fail at.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-pub enum EngineError {
+pub enum Error {
     /// The model's name is neither a folder nor a repository's.
     #[error("there is no model at `{}`: give the folder that holds its config.json, \
         or a hub repository such as Qwen/Qwen3-0.6B", .0.display())]
     NoFolder(PathBuf),
-    /// An option does not suit the model.
-    #[error("{0}")]
-    Options(String),
-    /// The weights do not fit on a node.
-    #[error("the model is too large for memory: its weights need {:.1} GB on this node, and {:.1} GB \
-        are available (q8 weights take about half as much as bf16)",
-        *needed as f64 / 1e9, *available as f64 / 1e9)]
-    Memory {
-        /// The bytes that the node's ranks would hold.
+    /// An option was given for a GPU, and only the CPU has it.
+    #[error("{option} is only for the CPU: on CUDA, use {instead}")]
+    CpuOnly {
+        /// The option, with its value.
+        option: &'static str,
+        /// The values that would do.
+        instead: &'static str,
+    },
+    /// The context that was asked for is longer than the model's.
+    #[error(
+        "a context of {actual} is more than the model's {most} positions: \
+        lengthen it with --rope-scaling yarn:FACTOR"
+    )]
+    Context {
+        /// The one asked for.
+        actual: usize,
+        /// The model's.
+        most: usize,
+    },
+    /// A count is zero or too large.
+    #[error("{what} is {actual}, but must be from 1 to {most}")]
+    Range {
+        /// What it counts.
+        what: &'static str,
+        /// Its value.
+        actual: usize,
+        /// Its limit.
+        most: usize,
+    },
+    /// A text does not name a value.
+    #[error("`{text}` is not {expected}")]
+    Parse {
+        /// The text.
+        text: String,
+        /// What it may be.
+        expected: &'static str,
+    },
+    /// The weights do not fit on a node or a GPU.
+    #[error("the model is too large for memory: its weights need {} ({})",
+        shortfall(*device, *needed, *available),
+        if *device == DeviceKind::Cpu { "--weights q8 takes about half as much as bf16" }
+        else { "more ranks, with --parallel-strategy headwise, divide them" })]
+    WeightMemory {
+        /// Whose memory it is.
+        device: DeviceKind,
+        /// The bytes that the ranks there would hold.
         needed: u64,
         /// The bytes that they can have.
         available: u64,
     },
-    /// The weights do not fit on a GPU.
-    #[error("the model is too large for the GPU: its weights need {:.1} GB there, and {:.1} GB are \
-        free (more ranks, with --parallel-strategy headwise, divide them)",
-        *needed as f64 / 1e9, *free as f64 / 1e9)]
-    GpuMemory {
-        /// The bytes that the GPU's ranks would hold.
-        needed: usize,
-        /// The bytes that are free on it.
-        free: usize,
+    /// The KV cache would outgrow what the weights left of a node's or a GPU's memory, as it was
+    /// when the model loaded. The engine is still usable.
+    #[error("{tokens} tokens are too many for memory: their KV cache needs {} (use fewer or \
+        shorter sequences, or {})",
+        shortfall(*device, *needed, *available),
+        if *device == DeviceKind::Cpu { "--kv-cache q8" } else { "more GPUs" })]
+    CacheMemory {
+        /// Whose memory it is.
+        device: DeviceKind,
+        /// The tokens of all sequences together.
+        tokens: usize,
+        /// The bytes that the ranks there would hold.
+        needed: u64,
+        /// The bytes that they can have.
+        available: u64,
     },
     /// A text has no token to predict.
     #[error("perplexity needs at least 2 tokens, and the text has {0}")]
@@ -74,4 +117,19 @@ pub enum EngineError {
     /// Communication failed.
     #[error(transparent)]
     Comm(#[from] headspan_comm::Error),
+}
+
+impl Error {
+    pub(super) fn check_range(what: &'static str, actual: usize, most: usize) -> Result<()> {
+        (1..=most).contains(&actual).then_some(()).ok_or(Self::Range { what, actual, most })
+    }
+}
+
+/// The result of loading or running a model.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+fn shortfall(device: DeviceKind, needed: u64, available: u64) -> String {
+    let place = if device == DeviceKind::Cpu { "node" } else { "GPU" };
+    let [needed, available] = [needed, available].map(|bytes| bytes as f64 / 1e9);
+    format!("{needed:.2} GB on one {place}, and {available:.2} GB are available")
 }

@@ -6,9 +6,10 @@ use std::sync::mpsc::{Receiver, Sender, channel, sync_channel};
 use headspan_generate::hub::Progress;
 use headspan_generate::{Candidate, Feed, Limits, Model, TextFiles, Wanted};
 
+use super::budget::CacheBudget;
 use super::protocol::{Answer, Command, Order, Readout};
 use super::service::{Line, Service};
-use super::{Engine, EngineError, EngineOptions, ModelSource, Result, Setup};
+use super::{Engine, EngineOptions, Error, ModelSource, Result, Setup};
 use crate::launch::Ranks;
 
 /// Ranks that have started and wait for a model, for as long as it takes.
@@ -28,13 +29,13 @@ struct Running {
     orders: Sender<Order>,
     answers: Receiver<Answer>,
     /// The inner error is one on which all ranks have agreed to stop.
-    ranks: Ranks<Result<()>, EngineError>,
+    ranks: Ranks<Result<()>, Error>,
 }
 
 impl Job {
     /// Starts the ranks of this process.
     pub fn start(options: &EngineOptions) -> Result<Self> {
-        super::cuda_backend::check_options(options)?;
+        options.check()?;
         let (orders, their_orders) = channel();
         // Rank 0 may compute one slice of logits ahead of its reader, and no more.
         let (their_answers, answers) = sync_channel(1);
@@ -73,8 +74,10 @@ impl Job {
         self.send(Order::Load(Ok(checkpoint)));
         // The tokenizer is read while the ranks read the weights.
         let files = folder.map(TextFiles::read).transpose();
-        let Answer::Loaded(setup) = self.receive()? else { return Err(EngineError::Ended) };
-        Ok(Some(Engine::new(RankedModel { job: self, setup }, files?.unwrap_or_default())))
+        let Answer::Loaded(loaded) = self.receive()? else { return Err(Error::Ended) };
+        let (setup, budget) = *loaded;
+        let model = RankedModel { job: self, setup, budget, lengths: Vec::new() };
+        Ok(Some(Engine::new(model, files?.unwrap_or_default())))
     }
 
     /// If the ranks have ended, the next [`receive`](Self::receive) says why.
@@ -87,7 +90,7 @@ impl Job {
     fn receive(&mut self) -> Result<Answer> {
         match self.running.as_ref().and_then(|running| running.answers.recv().ok()) {
             Some(answer) => Ok(answer),
-            None => self.end().and(Err(EngineError::Ended)),
+            None => self.end().and(Err(Error::Ended)),
         }
     }
 
@@ -109,9 +112,12 @@ impl Drop for Job {
 
 /// A model on its ranks, as the [`Model`] that an [`Engine`] generates with.
 #[derive(Debug)]
-pub struct RankedModel {
+pub(super) struct RankedModel {
     job: Job,
     pub(super) setup: Setup,
+    pub(super) budget: CacheBudget,
+    /// The tokens in each sequence that has been used.
+    lengths: Vec<usize>,
 }
 
 impl RankedModel {
@@ -120,13 +126,26 @@ impl RankedModel {
         self.job.receive()
     }
 
+    /// Appends tokens to distinct sequences, unless their cache would not fit.
+    fn append(&mut self, feeds: &[Feed<'_>], readout: Readout) -> Result<Answer> {
+        let mut lengths = self.lengths.clone();
+        for feed in feeds {
+            lengths.resize(lengths.len().max(feed.sequence + 1), 0);
+            lengths[feed.sequence] += feed.tokens.len();
+        }
+        self.budget.check(lengths.iter().copied())?;
+        self.lengths = lengths;
+        let feeds = feeds.iter().map(|feed| (feed.sequence, feed.tokens.to_vec())).collect();
+        self.ask(Command::Feed(feeds, readout))
+    }
+
     /// Appends tokens to the first sequence, and hands `rows` their logits a slice at a time.
-    pub(super) fn score<E: From<EngineError>>(
+    pub(super) fn score<E: From<Error>>(
         &mut self,
         tokens: &[u32],
         rows: &mut impl FnMut(&[f32]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let mut answer = self.ask(Command::Feed(vec![(0, tokens.to_vec())], Readout::Every))?;
+        let mut answer = self.append(&[Feed { sequence: 0, tokens }], Readout::Every)?;
         // The ranks finish the command even if its reader has failed.
         let mut outcome = Ok(());
         while let Answer::Rows(slice) = answer {
@@ -142,22 +161,24 @@ impl RankedModel {
 }
 
 impl Model for RankedModel {
-    type Error = EngineError;
+    type Error = Error;
 
     fn limits(&self) -> Limits {
         self.setup.limits
     }
 
     fn feed(&mut self, feeds: &[Feed<'_>], wanted: Wanted) -> Result<Vec<Vec<Candidate>>> {
-        let feeds = feeds.iter().map(|feed| (feed.sequence, feed.tokens.to_vec())).collect();
         let Wanted { below, top, .. } = wanted;
-        match self.ask(Command::Feed(feeds, Readout::Next { below, top }))? {
+        match self.append(feeds, Readout::Next { below, top })? {
             Answer::Candidates(candidates) => Ok(candidates),
-            _ => Err(EngineError::Ended),
+            _ => Err(Error::Ended),
         }
     }
 
     fn truncate(&mut self, sequence: usize, len: usize) -> Result<()> {
+        if let Some(held) = self.lengths.get_mut(sequence) {
+            *held = len.min(*held);
+        }
         self.ask(Command::Truncate { sequence, len }).map(drop)
     }
 }

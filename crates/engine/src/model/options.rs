@@ -14,11 +14,14 @@ use headspan_qwen3::{Checkpoint, Config, ModelOptions, RopeScaling};
 use headspan_simd::Isa;
 use headspan_tensor::DType;
 
-use super::{EngineError, Result};
-use crate::launch::{LaunchOptions, Rank};
+use super::{Error, Result};
+use crate::launch::{DeviceKind, LaunchOptions, Rank};
 
 /// Enough for decoding to be bound by arithmetic, after which more sequences only cost memory.
 const DEFAULT_SEQUENCES: NonZeroUsize = NonZeroUsize::new(64).unwrap();
+
+/// Far above any real use, and few enough to count their tokens at once.
+const MOST_SEQUENCES: usize = 1 << 20;
 
 /// How to run a model. A [`KvCache::F32`] with [`Activations::F32`] is the exact mode.
 #[derive(Debug, Clone)]
@@ -64,6 +67,22 @@ impl Default for EngineOptions {
 }
 
 impl EngineOptions {
+    /// Fails if no model could run with these options.
+    pub fn check(&self) -> Result<()> {
+        self.launch.check()?;
+        Error::check_range("the number of sequences", self.sequences.get(), MOST_SEQUENCES)?;
+        let (option, instead) = match self {
+            _ if self.launch.device != DeviceKind::Cuda => return Ok(()),
+            Self { weights: WeightFormat::Q8, .. } => ("--weights q8", "native"),
+            Self { kv_cache: KvCache::Q8, .. } => ("--kv-cache q8", "bf16, f16 or f32"),
+            Self { algorithm: Algorithm::Standard, .. } => {
+                ("--attention-algo standard", "online_softmax or serial")
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::CpuOnly { option, instead })
+    }
+
     /// What all ranks must have in common, beyond what launching compares.
     pub(super) fn facts(&self) -> Vec<(&'static str, String)> {
         fn or_default(value: Option<impl ToString>) -> String {
@@ -87,11 +106,7 @@ impl EngineOptions {
     pub(super) fn limits(&self, config: &Config) -> Result<Limits> {
         let context = self.context.map_or(config.context, NonZeroUsize::get);
         if context > config.context {
-            return Err(EngineError::Options(format!(
-                "a context of {context} is more than the model's {} positions: \
-                lengthen it with --rope-scaling yarn:FACTOR",
-                config.context
-            )));
+            return Err(Error::Context { actual: context, most: config.context });
         }
         Ok(Limits { vocabulary: config.vocabulary, context, sequences: self.sequences.get() })
     }
@@ -140,12 +155,12 @@ impl fmt::Display for KvCache {
 }
 
 impl FromStr for KvCache {
-    type Err = EngineError;
+    type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        Self::ALL.into_iter().find(|cache| cache.to_string() == name).ok_or_else(|| {
-            EngineError::Options(format!("`{name}` is not one of auto, f32, f16, bf16 and q8"))
-        })
+        let expected = "one of auto, f32, f16, bf16 and q8";
+        let known = Self::ALL.into_iter().find(|cache| cache.to_string() == name);
+        known.ok_or_else(|| Error::Parse { text: name.into(), expected })
     }
 }
 

@@ -10,7 +10,8 @@ use headspan_generate::Candidate;
 use headspan_qwen3::Checkpoint;
 use serde::{Deserialize, Serialize};
 
-use super::{EngineError, Setup};
+use super::budget::CacheBudget;
+use super::{Error, Setup};
 
 /// The first broadcast of a command. It holds the length, and all of a decoding step.
 const PACKET_BYTES: usize = 256;
@@ -19,7 +20,7 @@ const LENGTH_BYTES: usize = size_of::<u64>();
 /// From a process's caller to its first rank.
 pub(super) enum Order {
     /// The first order: the model's files are ready, or why they never will be.
-    Load(Result<Arc<Checkpoint>, Box<EngineError>>),
+    Load(Result<Arc<Checkpoint>, Box<Error>>),
     Run(Command),
 }
 
@@ -48,7 +49,7 @@ pub(super) enum Readout {
 
 /// From rank 0 to its caller. Each order gets one, after any number of `Rows`.
 pub(super) enum Answer {
-    Loaded(Setup),
+    Loaded(Box<(Setup, CacheBudget)>),
     Rows(Vec<f32>),
     Candidates(Vec<Vec<Candidate>>),
     PeakMemory(u64),

@@ -10,14 +10,16 @@ use headspan_attention::Attention;
 use headspan_comm::{Comm, Op};
 use headspan_generate::Candidate;
 use headspan_ops::Ops;
+use headspan_parallel::Partition;
 use headspan_qwen3::{self as qwen3, Checkpoint, Config, Feed, Model, Prediction};
 use headspan_tensor::Device;
 
 use super::backend::{CpuBackend, CpuWeights};
+use super::budget::{CacheBudget, Room};
 use super::cuda_backend::CudaBackend;
 use super::protocol::{self, Answer, Command, Order, Readout};
-use super::{EngineError, EngineOptions, Result, Setup, memory};
-use crate::launch::{HostComm, Rank, agree, all_gather_text};
+use super::{EngineOptions, Error, Result, Setup};
+use crate::launch::{HostComm, Rank, agree, all_gather_text, all_gather_values, peak_memory};
 
 /// Ticks in one deadline, so that a late one does no harm.
 const TICKS_PER_TIMEOUT: u32 = 8;
@@ -78,27 +80,31 @@ impl Service {
         let checkpoint = agreed!(self.await_checkpoint(comm, line));
         agreed!(alike(comm, &describe(checkpoint)));
         let line = line.filter(|_| comm.rank() == 0);
-        let announce = |setup: Setup| {
+        let announce = |setup: Setup, room: Room, partition: &Partition| -> Result<()> {
+            let rooms = all_gather_values(comm, &room)?;
             if let Some(line) = line {
                 tracing::info!("{setup}");
-                line.answer(Answer::Loaded(setup));
+                let shape = checkpoint.config().cache_shape(setup.model_options().cache);
+                let device = self.options.launch.device;
+                let budget = CacheBudget::new(device, partition.clone(), shape, rooms);
+                line.answer(Answer::Loaded(Box::new((setup, budget))));
             }
+            Ok(())
         };
         // All ranks look at the free memory before any takes some.
         if let Some(gpu) = &rank.gpu {
             let backend =
                 agreed!(pool(comm, CudaBackend::new((&rank, gpu), &self.options, checkpoint)));
-            let setup = backend.setup.clone();
+            let (setup, room) = (backend.setup.clone(), backend.room);
             let mut model = agreed!(pool(comm, backend.load(checkpoint)));
-            announce(setup);
+            announce(setup, room, model.grid().partition())?;
             return self.obey(&mut model, comm, line, &|| gpu.memory_in_use()).map(Ok);
         }
-        let backend = CpuBackend::new(&rank, &self.options, checkpoint);
-        let backend = agreed!(pool(comm, backend.and_then(|b| b.check(checkpoint).map(|()| b))));
-        let setup = backend.setup.clone();
+        let backend = agreed!(pool(comm, CpuBackend::new(&rank, &self.options, checkpoint)));
+        let (setup, room) = (backend.setup.clone(), backend.room);
         let mut model = agreed!(pool(comm, backend.load(checkpoint, &self.weights)));
-        announce(setup);
-        self.obey(&mut model, comm, line, &memory::peak).map(Ok)
+        announce(setup, room, model.grid().partition())?;
+        self.obey(&mut model, comm, line, &peak_memory).map(Ok)
     }
 
     /// Meets the other ranks once a tick until every process has its files. A download may take
@@ -111,7 +117,7 @@ impl Service {
                 Some(Err(RecvTimeoutError::Timeout)) => Ok(false),
                 Some(Ok(Order::Load(Ok(opened)))) => Ok(self.checkpoint.set(opened).is_ok()),
                 Some(Ok(Order::Load(Err(error)))) => Err(*error),
-                Some(Ok(Order::Run(_)) | Err(_)) => Err(EngineError::Ended),
+                Some(Ok(Order::Run(_)) | Err(_)) => Err(Error::Ended),
             };
             let mut ready = [u8::from(agreed!(pool(comm, news)))];
             comm.all_reduce(None, &mut ready[..], Op::Min)?;
@@ -209,20 +215,20 @@ fn feed<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>>(
 
 /// Makes one rank's failure known to all.
 fn pool<T>(comm: &HostComm, own: Result<T>) -> Agreed<T> {
-    let message = own.as_ref().err().map_or(String::new(), EngineError::to_string);
+    let message = own.as_ref().err().map_or(String::new(), Error::to_string);
     let messages = match all_gather_text(comm, &message) {
         Ok(messages) => messages,
         Err(error) => return Err(own.err().unwrap_or(error.into())),
     };
     let failed = messages.into_iter().enumerate().find(|(_, message)| !message.is_empty());
     Ok(own.and_then(|value| match failed {
-        Some((rank, message)) => Err(EngineError::OtherRank { rank, message }),
+        Some((rank, message)) => Err(Error::OtherRank { rank, message }),
         None => Ok(value),
     }))
 }
 
 fn alike(comm: &HostComm, facts: &[(&str, String)]) -> Agreed<()> {
-    pool(comm, agree(comm, facts).map_err(EngineError::from))
+    pool(comm, agree(comm, facts).map_err(Error::from))
 }
 
 /// What tells models apart, although each node may keep its copy under another path. Training

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use headspan_generate::hub::{Hub, Progress};
 use headspan_qwen3::{Checkpoint, Config};
 
-use super::EngineError;
+use super::Error;
 
 /// Where a model comes from.
 #[derive(Debug, Clone, PartialEq)]
@@ -37,13 +37,37 @@ impl From<&str> for ModelSource {
     }
 }
 
+impl From<&String> for ModelSource {
+    fn from(model: &String) -> Self {
+        model.as_str().into()
+    }
+}
+
+impl From<String> for ModelSource {
+    fn from(model: String) -> Self {
+        model.as_str().into()
+    }
+}
+
+impl From<&Path> for ModelSource {
+    fn from(folder: &Path) -> Self {
+        Self::Folder(folder.into())
+    }
+}
+
+impl From<PathBuf> for ModelSource {
+    fn from(folder: PathBuf) -> Self {
+        Self::Folder(folder)
+    }
+}
+
 impl ModelSource {
     /// The model's shape. Of a repository, nothing but `config.json` is downloaded.
-    pub fn config(&self) -> Result<Config, EngineError> {
+    pub fn config(&self) -> Result<Config, Error> {
         let path = match self {
             Self::Random(config) => return Ok(config.clone()),
             Self::Folder(folder) if folder.is_dir() => folder.join("config.json"),
-            Self::Folder(other) => return Err(EngineError::NoFolder(other.clone())),
+            Self::Folder(other) => return Err(Error::NoFolder(other.clone())),
             Self::Hub { name, revision } => Hub::from_env().fetch_config(name, revision)?,
         };
         Ok(Config::read(path)?)
@@ -53,11 +77,11 @@ impl ModelSource {
     pub(super) fn open(
         &self,
         progress: &mut dyn FnMut(Progress<'_>),
-    ) -> Result<(Checkpoint, Option<PathBuf>), EngineError> {
+    ) -> Result<(Checkpoint, Option<PathBuf>), Error> {
         let folder = match self {
             Self::Random(config) => return Ok((Checkpoint::random(config.clone(), 0)?, None)),
             Self::Folder(folder) if folder.is_dir() => folder.clone(),
-            Self::Folder(other) => return Err(EngineError::NoFolder(other.clone())),
+            Self::Folder(other) => return Err(Error::NoFolder(other.clone())),
             Self::Hub { name, revision } => {
                 // A model that is not supported is refused before its weights are downloaded.
                 self.config()?;

@@ -30,6 +30,9 @@ const LONG_MESSAGES: (usize, usize) = (2 << 20, 9);
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum MeasureError {
+    /// The device is a GPU.
+    #[error("only CPUs can be measured: describe GPUs in a file, each as one core")]
+    Gpu,
     /// The ranks could not start, or did not end well.
     #[error(transparent)]
     Launch(#[from] LaunchError),
@@ -56,8 +59,7 @@ pub(super) type Result<T> = std::result::Result<T, MeasureError>;
 /// no two ranks have keeps its default.
 pub fn measure(options: &LaunchOptions) -> Result<Option<Machine>> {
     if options.device != DeviceKind::Cpu {
-        let message = "only CPUs can be measured: describe GPUs in a file, each as one core";
-        return Err(LaunchError::Options(message.into()).into());
+        return Err(MeasureError::Gpu);
     }
     let Some((mut machine, is_solo)) = Ranks::run(options, describe)? else { return Ok(None) };
     if is_solo {

@@ -84,7 +84,8 @@ pub(super) fn on_gpus(ranks: usize, comm: CommKind, work: fn(&Gpu)) {
     let mut options = LaunchOptions::default();
     (options.device, options.comm, options.ranks) = (DeviceKind::Cuda, comm, Some(ranks));
     let job = move |rank: headspan_engine::launch::Rank| {
-        rank.gpu.as_ref().map(work).ok_or(LaunchError::Unavailable("no GPU".into()))
+        work(rank.gpu.as_ref().unwrap());
+        Ok::<_, LaunchError>(())
     };
     Ranks::run(&options, job).unwrap();
 }
