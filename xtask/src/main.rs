@@ -6,7 +6,9 @@ mod compare;
 mod dist;
 mod needs;
 mod process;
+mod release_check;
 mod setup;
+mod steps;
 mod test;
 mod tools;
 
@@ -26,6 +28,8 @@ enum Task {
     Test(test::Args),
     /// Build the release binary, with MPI where there is one
     Build,
+    /// Use the last commit as a stranger would: depend on it, package it and install it
+    ReleaseCheck(release_check::Args),
     /// Gather the command and the GPU tests into a folder for a host with no Rust
     Dist(dist::Args),
     /// Time Headspan beside PyTorch or llama.cpp
@@ -42,6 +46,7 @@ fn main() -> ExitCode {
         Task::Setup(args) => setup::run(&tools, &args),
         Task::Test(args) => test::run(&tools, &args),
         Task::Build => build::release(&tools).map(drop),
+        Task::ReleaseCheck(args) => release_check::run(&tools, &args),
         Task::Dist(args) => dist::run(&tools, &args),
         Task::Compare(args) => compare::run(&tools, &args),
         Task::Bench(args) => bench::run(&tools, &args),

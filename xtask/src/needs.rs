@@ -124,7 +124,7 @@ pub(crate) fn stated_by(test: &str) -> impl Iterator<Item = &'static Need> {
     })
 }
 
-const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+pub(crate) const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 fn model_is_cached() -> bool {
     let hub = variable("HF_HUB_CACHE")

@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
 use crate::needs::{self, GPU, MPI, NEON, Need, PYTHON, SHELLCHECK};
 use crate::process::Run;
 use crate::setup::EMULATES_NEON;
-use crate::tools::{Tools, entries, folders_in, joined, root, target_folder};
+use crate::steps;
+use crate::tools::{Tools, entries, root, target_folder};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -49,24 +49,9 @@ const EMULATED_CASES: &str = "24";
 pub(crate) fn run(tools: &Tools, args: &Args) -> Result<()> {
     ensure!(!args.gpu || (GPU.is_met)(tools), "--gpu needs {}, and none was found", GPU.remedy);
     let mut suite = Suite { tools, mpi: (MPI.is_met)(tools), skips: Skips::default() };
-    let steps = <Step as clap::ValueEnum>::value_variants().iter();
-    let outcomes: Vec<_> = steps
-        .filter(|step| args.only.is_empty() || args.only.contains(step))
-        .map(|&step| {
-            let start = Instant::now();
-            (format!("{step:?}").to_lowercase(), suite.run(step), start.elapsed().as_secs())
-        })
-        .collect();
-
-    println!("\nSummary");
-    for (step, outcome, seconds) in &outcomes {
-        match outcome {
-            Ok(()) => println!("  {step:<8}{seconds:>5} s  ok"),
-            Err(error) => println!("  {step:<8}{seconds:>5} s  FAILED: {error:#}"),
-        }
-    }
+    let outcome = steps::run(&args.only, |step| suite.run(step));
     suite.skips.print();
-    ensure!(outcomes.iter().all(|(_, outcome, _)| outcome.is_ok()), "a step failed");
+    outcome?;
     let unexcused = suite.skips.unexcused();
     ensure!(!args.strict || unexcused.is_empty(), "--strict needs {}", unexcused.join("; "));
     Ok(())
@@ -168,13 +153,11 @@ impl Suite<'_> {
         if !EMULATES_NEON || !self.can_run(&NEON, "the kernels' tests on NEON") {
             return Ok(());
         }
-        let toolchain = self.tools.folder().join("neon/bin");
         let target = |key| format!("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_{key}");
         self.tools
-            .command(toolchain.join("cargo"))
+            .oldest_cargo()
             .args(["test", "--tests", "--no-fail-fast", "--target", "aarch64-unknown-linux-gnu"])
             .args(KERNEL_CRATES.iter().flat_map(|package| ["--package", package]))
-            .env("PATH", joined(std::iter::once(toolchain).chain(folders_in("PATH"))))
             .env("CARGO_TARGET_DIR", target_folder().join("neon"))
             .env(target("LINKER"), "aarch64-linux-gnu-gcc")
             .env(target("RUNNER"), "qemu-aarch64 -L /usr/aarch64-linux-gnu")

@@ -101,6 +101,14 @@ impl Tools {
         command
     }
 
+    /// Cargo of the oldest Rust that must work, which `setup` installs for the tests on NEON.
+    pub(crate) fn oldest_cargo(&self) -> Command {
+        let toolchain = self.folder.join("neon/bin");
+        let mut command = self.command(toolchain.join("cargo"));
+        command.env("PATH", joined([toolchain].into_iter().chain(self.search_path())));
+        command
+    }
+
     fn search_path(&self) -> Vec<PathBuf> {
         let kubernetes = self.folder.join("kubernetes/bin");
         // Last, since a conda environment also holds general programs such as `openssl`.
