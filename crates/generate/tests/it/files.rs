@@ -41,10 +41,14 @@ fn a_tokenizer_whose_parts_do_not_fit_is_refused() {
     let model = |merges| json!({"type": "BPE", "vocab": {"a": 0, "b": 1}, "merges": merges});
     let unknown_merge = json!({"model": model(json!(["a b"]))});
     assert_refused(read("tokenizer.json", unknown_merge.to_string()), "tokenizer.json is damaged");
-    let strip = json!({"type": "Strip", "content": "a", "start": 0, "stop": 2});
-    let strips_too_much = json!({"model": model(json!([])), "decoder": strip});
-    let files = read("tokenizer.json", strips_too_much.to_string()).unwrap();
-    assert_refused(files.tokenizer().unwrap().decode(&[0]), "the tokenizer failed");
+    let huge_number = r#"{"decoder": {"type": "Strip", "stop": 1e999}}"#;
+    assert_refused(read("tokenizer.json", huge_number), "tokenizer.json is damaged");
+    for (start, stop) in [(0, 2), (1, 1)] {
+        let strip = json!({"type": "Strip", "content": "a", "start": start, "stop": stop});
+        let strips_too_much = json!({"model": model(json!([])), "decoder": strip});
+        let files = read("tokenizer.json", strips_too_much.to_string()).unwrap();
+        assert_refused(files.tokenizer().unwrap().decode(&[0]), "the tokenizer failed");
+    }
 }
 
 #[test]
