@@ -94,6 +94,9 @@ impl Checker {
         file: &Surroundings<'_>,
         findings: &mut Findings<'_>,
     ) {
+        if findings.report.is_full() {
+            return;
+        }
         structure::check_template(template, findings);
         let forced = self.stack.filter(|_| template.uses_gpus());
         let Some(stack) = forced.or_else(|| Some(self.stack.unwrap_or(template.guess_stack()?)))

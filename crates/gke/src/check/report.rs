@@ -85,6 +85,11 @@ impl Report {
     pub fn passed(&self) -> bool {
         self.count(Severity::Error) == 0
     }
+
+    /// Whether no further finding could change it.
+    pub(super) fn is_full(&self) -> bool {
+        self.findings.get(MAX_FINDINGS).is_some_and(|rest| rest.severity == Severity::Error)
+    }
 }
 
 /// Collects the findings of one object.

@@ -103,7 +103,11 @@ impl Log {
                 self.out_of_bounds.get_or_insert(number);
             }
             ["size", "count", ..] if words.contains(&"busbw") => {
-                let measured = words.iter().skip_while(|&&word| !word.ends_with("time"));
+                // Another process may have written on at the end of the line.
+                let last =
+                    words.iter().rposition(|word| ["busbw", "#wrong", "error"].contains(word));
+                let measured =
+                    words[..=last.unwrap_or(0)].iter().skip_while(|&&word| !word.ends_with("time"));
                 self.columns = measured
                     .filter(|&&word| word != "timestamp")
                     .map(|&word| word.into())

@@ -134,6 +134,13 @@ fn findings_past_the_limit_become_one_that_keeps_their_severity() {
 }
 
 #[test]
+fn no_pod_is_checked_once_the_report_is_full() {
+    let pod = "{apiVersion: v1, kind: Pod, spec: {containers: [name: tcpx-daemon]}}";
+    let report = check(&format!("kind: List\nitems: [{}{pod}]", "no object,".repeat(10_001)));
+    assert_eq!((check(pod).checked.len(), report.checked.len()), (1, 0));
+}
+
+#[test]
 fn pods_that_share_a_config_map_share_one_budget() {
     let map = format!(
         "{{apiVersion: v1, kind: ConfigMap, metadata: {{name: m}}, data: {{A: {}}}}}",

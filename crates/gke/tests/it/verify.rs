@@ -156,6 +156,7 @@ fn prefixes_and_nccls_own_lines_change_nothing() {
         edit(LOG, "   2852.6", &format!("{noise}   2852.6")),
         edit(LOG, "176.44       0", &format!("176.44       0{noise}")),
         edit(LOG, "   536870912 ", "8 more processes have sent a message\n   536870912 "),
+        edit(LOG, "#wrong\n", "#wrong Warning: Permanently added a host\n"),
         // Older releases.
         LOG.replace("   redop    root", "")
             .replace("    none      -1", "")
