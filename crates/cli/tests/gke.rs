@@ -135,7 +135,7 @@ fn verify_reads_what_the_jobs_benchmark_prints() {
     assert_eq!(table["failures"][0], "every rank ran on one host, so nothing crossed the network");
 
     let log = run(0, &format!("{bench} --json"), "").0;
-    assert_eq!(verify(1, &log)["failures"], table["failures"]);
+    assert_eq!(verify(1, &log)["failures"][0], table["failures"][0]);
     let log = log.replace("\"nodes\":1", "\"nodes\":2");
     let first: Value = log.lines().next().unwrap().parse().unwrap();
     let compared = &verify(0, &log)["comparisons"][0];

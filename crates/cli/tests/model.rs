@@ -369,17 +369,17 @@ fn a_closed_pipe_ends_every_rank_quietly() {
 
 #[test]
 fn an_interrupt_leaves_no_file_behind() {
-    // Reading a named pipe as the configuration blocks, once the output has been opened.
-    let (model, results) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-    succeeded(Command::new("mkfifo").arg(model.path().join("config.json")).output().unwrap());
-    let mut command = headspan(model.path(), "logits --tokens 1 --output logits.npy");
+    // It opens the trace, and then waits for its prompt.
+    let results = tempfile::tempdir().unwrap();
+    let mut command = headspan(&fixture("llama"), "generate --prompt-file - --trace trace.json");
     let mut child = command.current_dir(results.path()).spawn().unwrap();
     let files = || fs::read_dir(results.path()).unwrap().count();
     let start = Instant::now();
     while files() == 0 && start.elapsed() < Duration::from_secs(60) {
         thread::sleep(Duration::from_millis(200));
     }
-    let drafts = files();
+    // Waiting would close standard input, which must not be what ends it.
+    let (drafts, _prompt) = (files(), child.stdin.take());
     // SAFETY: this only signals the child, which has not been waited for.
     unsafe { libc::kill(child.id() as i32, libc::SIGTERM) };
     assert_eq!((child.wait().unwrap().signal(), drafts, files()), (Some(libc::SIGTERM), 1, 0));
