@@ -58,7 +58,9 @@ fn sum<S: Simd, const STREAMS: usize>(simd: S, values: &[f32]) -> f64 {
     for index in 0..each {
         for (stream, sum) in sums.iter_mut().enumerate() {
             let line = &lines[stream * each + index];
-            prefetch(line.as_ptr().wrapping_add(PREFETCH_VALUES));
+            if S::PREFETCHES_STREAMS {
+                prefetch(line.as_ptr().wrapping_add(PREFETCH_VALUES));
+            }
             // One vector is enough to fetch the whole line.
             *sum = *sum + S::F32::load(simd, line);
         }
