@@ -175,7 +175,7 @@ impl Problem {
             ] {
                 Error::check_eq(what, here.count_below(total), here.len())?;
             }
-            self.mask.validate(sequence, self.first_head + query)?;
+            self.mask.validate(sequence, self.first_head.saturating_add(query))?;
         }
         Ok(())
     }

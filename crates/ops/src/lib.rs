@@ -8,5 +8,5 @@ mod precision;
 pub use cpu::{CpuOps, CpuWeight};
 pub use error::{Error, Result};
 pub use headspan_simd::{Isa, IsaError};
-pub use ops::{Matrix, Norm, Ops, Rotation};
+pub use ops::{Matrix, Norm, Ops, Rotation, top_k_order};
 pub use precision::{Activations, WeightFormat};

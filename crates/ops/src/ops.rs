@@ -1,3 +1,4 @@
+use std::cmp::Ordering;
 use std::fmt;
 use std::ops::Range;
 
@@ -76,6 +77,13 @@ impl<D: Device> fmt::Debug for Rotation<'_, D> {
     }
 }
 
+/// The order of [`Ops::top_k`] on columns with their values: largest first, NaN before all, and
+/// the lower column among equals. Candidates from several ranks merge by it.
+#[inline]
+pub fn top_k_order((a_column, a): &(u32, f32), (b_column, b): &(u32, f32)) -> Ordering {
+    b.partial_cmp(a).unwrap_or_else(|| b.is_nan().cmp(&a.is_nan())).then(a_column.cmp(b_column))
+}
+
 /// The operations of a transformer layer, on dense `[tokens, width]` f32 activations.
 ///
 /// Every call but [`weight`](Self::weight) only queues work on the device. Any may be given no
@@ -140,8 +148,7 @@ pub trait Ops<D: Device = Cpu> {
     fn rope(&mut self, qkv: &mut D::Slice<f32>, rotation: Rotation<D>) -> Result<()>;
 
     /// Writes the `k` largest of each row of `logits`, `[tokens, width]`, and their columns, both
-    /// `[tokens, k]`, largest first. NaN counts as largest, and of equals the lower column wins.
-    /// `k` is at most `width`.
+    /// `[tokens, k]`, in [`top_k_order`]. `k` is at most `width`.
     fn top_k(
         &mut self,
         logits: &D::Slice<f32>,

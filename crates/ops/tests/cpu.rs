@@ -260,4 +260,7 @@ fn a_failed_read_and_a_wrong_shape_are_errors() {
         Err(Error::Rows { wanted: 2..5, rows: 4 })
     );
     assert!(ops.linear(&weight, 0..4, &[0.0; 5], &mut [0.0; 4]).is_err());
+    let (query_heads, angles) = (usize::MAX, &[0.0; 2][..]);
+    let rotation = Rotation { query_heads, kv_heads: 1, dim: 2, angles, norms: None };
+    assert!(ops.rope(&mut [0.0; 2], rotation).is_err());
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use headspan_attention::Attention;
 use headspan_comm::{Comm, Counts};
-use headspan_ops::Ops;
+use headspan_ops::{Ops, top_k_order};
 use headspan_parallel::{Partition, Step};
 use headspan_tensor::{Block, Device, Element, Slice};
 
@@ -256,11 +256,7 @@ impl Host {
                             place.map(|at| (ids.start as u32 + self.columns[at], self.logits[at])),
                         );
                     }
-                    self.top.sort_unstable_by(|(a_id, a), (b_id, b)| {
-                        b.partial_cmp(a)
-                            .unwrap_or_else(|| b.is_nan().cmp(&a.is_nan()))
-                            .then(a_id.cmp(b_id))
-                    });
+                    self.top.sort_unstable_by(top_k_order);
                     Prediction::Top(&self.top[..k.min(self.top.len())])
                 } else {
                     for (_, ids, place) in members {

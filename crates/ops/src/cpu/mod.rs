@@ -27,7 +27,7 @@ pub struct CpuOps {
     format: WeightFormat,
     activations: Activations,
     inputs: Vec<u32>,
-    best: Vec<(f32, u32)>,
+    best: Vec<(u32, f32)>,
 }
 
 impl CpuOps {
@@ -181,12 +181,17 @@ impl Ops for CpuOps {
         if dim == 0 || !dim.is_multiple_of(2) {
             return Err(Error::Shape("rotary embedding needs heads of an even width"));
         }
-        let (width, target) = ((query_heads + 2 * kv_heads) * dim, self.target);
-        DeviceError::check_len("the heads to turn", qkv.len(), angles.len() / dim * width)?;
+        let heads = kv_heads.saturating_mul(2).saturating_add(query_heads);
+        let (width, target) = (heads.saturating_mul(dim), self.target);
+        DeviceError::check_len(
+            "the heads to turn",
+            qkv.len(),
+            (angles.len() / dim).saturating_mul(width),
+        )?;
         for norm in rotation.norms.iter().flatten() {
             DeviceError::check_len("a head's norm", norm.weight.len(), dim)?;
         }
-        self.cpu.for_each_chunk(qkv, TASK_TOKENS * width, |task, qkv| {
+        self.cpu.for_each_chunk(qkv, width.saturating_mul(TASK_TOKENS), |task, qkv| {
             for (token, angles) in
                 qkv.chunks_mut(width).zip(angles[task * TASK_TOKENS * dim..].chunks(dim))
             {
@@ -210,7 +215,7 @@ impl Ops for CpuOps {
         DeviceError::check_len("the top columns", columns.len(), tokens * k)?;
         for token in (0..tokens).filter(|_| k > 0) {
             top_k::select(&logits[token * width..][..width], k, &mut self.best);
-            for (index, &(value, column)) in (token * k..).zip(&self.best) {
+            for (index, &(column, value)) in (token * k..).zip(&self.best) {
                 (values[index], columns[index]) = (value, column);
             }
         }
