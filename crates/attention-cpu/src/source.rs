@@ -1,7 +1,7 @@
 //! Where rows come from: strided slices, arrays and cache pages, all read as [`Tile`]s.
 
 // `Stored` is sealed by a supertrait that names these types.
-#![allow(unreachable_pub)]
+#![allow(unreachable_pub, missing_debug_implementations)]
 
 use std::ops::Range;
 

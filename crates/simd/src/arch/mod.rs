@@ -49,7 +49,7 @@ macro_rules! vector {
             low_bits_to_exponent: |$x:ident| $exponent:expr,
         }
     ) => {
-        #[derive(Clone, Copy)]
+        #[derive(Debug, Clone, Copy)]
         pub struct $name($raw);
 
         vector!(@operator $name, Add, add, $add);

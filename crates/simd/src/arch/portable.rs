@@ -11,7 +11,7 @@ use crate::{Isa, Real, Simd, Token, Vector};
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Portable;
 
-#[derive(Clone, Copy)]
+#[derive(Debug, Clone, Copy)]
 pub struct Lanes<T, const N: usize>([T; N]);
 
 macro_rules! operator {
