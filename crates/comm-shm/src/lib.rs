@@ -13,6 +13,7 @@ use std::time::Duration;
 
 pub use comm::ShmComm;
 pub use group::Monitor;
+pub use headspan_comm::{Comm, Counts, Error, Op, Result, Transfer};
 
 /// Runs `work` on `ranks` threads, each with its end of one communicator, and returns their results
 /// in rank order. No rank waits longer than `timeout` for another.

@@ -1,8 +1,8 @@
-//! Collectives between threads, with `headspan-comm-shm` and the trait that it implements.
+//! Collectives between threads, with `headspan-comm-shm` alone.
 
 use std::time::Duration;
 
-use headspan_comm::{Comm, Counts, Error, Op};
+use headspan_comm_shm::{Comm, Counts, Error, Op};
 
 fn main() -> Result<(), Error> {
     let results = headspan_comm_shm::run(3, Duration::from_secs(60), |comm| {
