@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal, Write};
 
-use anyhow::Result;
+use anyhow::{Error, Result};
 use headspan_engine::text::{self, Message, Role};
 use headspan_engine::{Engine, Error as EngineError};
 
@@ -43,20 +43,29 @@ fn chat(engine: &mut Engine, args: &ReplyArgs) -> Result<()> {
             "/reset" => messages = args.opening(),
             _ => {
                 messages.push(Message::new(Role::User, message));
-                match engine.converse(&messages, &options) {
-                    Err(EngineError::Text(error @ text::Error::TooLong { .. })) if interactive => {
+                let generation = engine.converse(&messages, &options).map_err(Error::from);
+                match generation.and_then(|generation| reply::print(generation, style)) {
+                    Err(error) if interactive && is_too_long(&error) => {
                         output::warn(format_args!("{error}: say less, or /reset"));
                         messages.pop();
                     }
-                    generation => {
-                        let reply = reply::print(generation?, style)?;
-                        messages.extend(reply.map(|r| Message::new(Role::Assistant, r.text)));
-                    }
+                    reply => messages.extend(reply?.map(|r| Message::new(Role::Assistant, r.text))),
                 }
             }
         }
     }
     Ok(())
+}
+
+/// Whether the conversation outgrew the context or the memory, which leaves the engine usable.
+fn is_too_long(error: &Error) -> bool {
+    matches!(
+        error.downcast_ref(),
+        Some(
+            EngineError::Text(text::Error::TooLong { .. } | text::Error::FarTooLong { .. })
+                | EngineError::CacheMemory { .. }
+        )
+    )
 }
 
 fn read_message(
