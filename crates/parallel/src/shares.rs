@@ -83,8 +83,9 @@ impl FromStr for Shares {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let weights: Result<Vec<f64>, _> =
-            text.split(',').map(|weight| weight.trim().parse()).collect();
-        Self::new(weights.map_err(|_| Error::Parse { text: text.to_owned(), expected: EXPECTED })?)
+        let weights: Option<Vec<f64>> =
+            text.split(',').map(|weight| weight.trim().parse().ok()).collect();
+        let shares = weights.and_then(|weights| Self::new(weights).ok());
+        shares.ok_or_else(|| Error::Parse { text: text.to_owned(), expected: EXPECTED })
     }
 }

@@ -52,8 +52,9 @@ fn a_wrong_split_is_refused_with_its_cause() {
         refusal(Split::new(Strategy::Data).with_grid("2x2".parse().unwrap())).contains("not data")
     );
     assert!(refusal(Split::default().with_shares(Shares::equal(3))).contains("3 shares"));
-    for text in ["", "1,,2", "0,0", "-1,2", "nan,1", "inf,1"] {
-        assert!(text.parse::<Shares>().is_err(), "{text}");
+    for text in ["", "1,,2", "0,0", "-1,2", "nan,1", "inf,1", "1e308,1e308"] {
+        let message = text.parse::<Shares>().unwrap_err().to_string();
+        assert!(message.contains(text), "{message}");
     }
     for text in ["", "2", "0x2", "2x", "2x2x2"] {
         assert!(text.parse::<GridShape>().is_err(), "{text}");
