@@ -20,7 +20,7 @@ use crate::{Checkpoint, Config, Error, Prediction, Readout, Result, SharedWeight
 #[non_exhaustive]
 pub struct ModelOptions {
     /// The type of the KV cache: f16 by default, f32, bf16, or i8.
-    pub cache: DType,
+    pub kv_cache: DType,
     /// The most tokens in a sequence; by default the model's own limit.
     pub context: Option<usize>,
     /// The most tokens in one step. Longer feeds are cut into chunks of this many.
@@ -29,7 +29,7 @@ pub struct ModelOptions {
 
 impl Default for ModelOptions {
     fn default() -> Self {
-        Self { cache: DType::F16, context: None, step_tokens: None }
+        Self { kv_cache: DType::F16, context: None, step_tokens: None }
     }
 }
 
@@ -106,7 +106,7 @@ impl<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>> Model<D, O, A, C> {
             context: options.context.unwrap_or(config.context),
             step_tokens: options.step_tokens.unwrap_or(grid.partition().step_tokens()).max(1),
             frequencies: config.rope.frequencies(config.head_dim),
-            step: Step::new(grid, attention, config.cache_shape(options.cache), layer_rows)?,
+            step: Step::new(grid, attention, config.cache_shape(options.kv_cache), layer_rows)?,
             reader: Reader::new(&device, &config)?,
             lengths: HashMap::new(),
             schedule: Schedule::default(),

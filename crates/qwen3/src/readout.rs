@@ -29,7 +29,7 @@ pub enum Readout {
         /// How many.
         k: usize,
         /// Only ids below this count.
-        limit: usize,
+        below: usize,
     },
 }
 
@@ -83,7 +83,7 @@ impl Round<'_> {
             .partition
             .shared_rows(rank, self.partition.held_rows(rank, self.config.vocabulary));
         match self.readout {
-            Readout::Top { limit, .. } => ids.start..limit.clamp(ids.start, ids.end),
+            Readout::Top { below, .. } => ids.start..below.clamp(ids.start, ids.end),
             _ => ids,
         }
     }

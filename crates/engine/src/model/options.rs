@@ -213,7 +213,7 @@ impl Setup {
 
     pub(super) fn model_options(&self) -> ModelOptions {
         let mut options = ModelOptions::default();
-        options.cache = self.kv_cache.dtype().unwrap_or(options.cache);
+        options.kv_cache = self.kv_cache.dtype().unwrap_or(options.kv_cache);
         options.context = Some(self.limits.context);
         options
     }

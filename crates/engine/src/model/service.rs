@@ -183,8 +183,7 @@ fn feed<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>>(
         feeds.iter().map(|(sequence, tokens)| Feed { sequence: *sequence, tokens }).collect();
     match readout {
         Readout::Next { below, top } => {
-            let readout =
-                top.map_or(qwen3::Readout::Last, |k| qwen3::Readout::Top { k, limit: below });
+            let readout = top.map_or(qwen3::Readout::Last, |k| qwen3::Readout::Top { k, below });
             let mut candidates = vec![Vec::new(); feeds.len()];
             let candidate = |(id, logit)| Candidate { id, logit };
             model.feed(&feeds, readout, |feed, _, prediction| match prediction {

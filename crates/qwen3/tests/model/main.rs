@@ -61,7 +61,7 @@ impl Setup {
     /// The exact mode, on one thread.
     fn exact() -> Self {
         let mut options = ModelOptions::default();
-        options.cache = DType::F32;
+        options.kv_cache = DType::F32;
         Self {
             ranks: 1,
             threads: 1,

@@ -33,7 +33,7 @@ fn conversation(model: &mut Model, prompts: &[usize]) -> Vec<f32> {
     let feeds: Vec<_> =
         (0..prompts.len()).map(|sequence| Feed { sequence, tokens: &text[3..5] }).collect();
     let (mut last, mut top) = (vec![Vec::new(); feeds.len()], vec![Vec::new(); feeds.len()]);
-    for readout in [Readout::Last, Readout::Top { k: 20, limit: vocabulary - 9 }] {
+    for readout in [Readout::Last, Readout::Top { k: 20, below: vocabulary - 9 }] {
         let deliver = |feed: usize, _, prediction: Prediction| match prediction {
             Prediction::Logits(logits) => last[feed] = logits.to_vec(),
             Prediction::Top(candidates) => top[feed] = candidates.to_vec(),
@@ -72,7 +72,7 @@ fn headwise_and_data_give_the_bits_of_one_rank_in_every_precision() {
     let checkpoint = Fixture::open("qwen3-16-heads").checkpoint;
     for (weights, activations, cache) in PRECISIONS {
         let logits = |mut setup: Setup, threads| {
-            setup.options.cache = cache;
+            setup.options.kv_cache = cache;
             bits(&converse(
                 &Setup { threads, weights, activations, ..setup },
                 &checkpoint,
@@ -104,7 +104,7 @@ fn sequence_and_hybrid_stay_within_the_rounding_of_every_precision() {
         let [one, split @ ..] =
             [Setup::exact(), on(3, Strategy::Sequence), on(4, Strategy::Hybrid)].map(
                 |mut setup| {
-                    setup.options.cache = cache;
+                    setup.options.kv_cache = cache;
                     error(&Setup { weights, activations, ..setup }, &exact)
                 },
             );

@@ -58,7 +58,7 @@ fn logits(
     let grid = Grid::new(&cpu, comm, &Split::new(strategy), Work::Model)?;
     let ops = CpuOps::new(cpu).with_activations(Activations::F32);
     let mut options = ModelOptions::default();
-    options.cache = DType::F32;
+    options.kv_cache = DType::F32;
     let mut model =
         Model::load(checkpoint, grid, ops, attention, &options, &SharedWeights::default())?;
 

@@ -62,7 +62,7 @@ impl Fixture {
         let ops = CudaOps::new(gpu.device.clone()).unwrap().with_activations(activations);
         let attention = CudaAttention::new(gpu.device.clone()).unwrap();
         let (mut options, unshared) = (ModelOptions::default(), SharedWeights::default());
-        options.cache = cache;
+        options.kv_cache = cache;
         let mut model =
             Model::load(&self.checkpoint, grid, ops, attention, &options, &unshared).unwrap();
 
