@@ -84,7 +84,7 @@ impl Service {
             let rooms = all_gather_values(comm, &room)?;
             if let Some(line) = line {
                 tracing::info!("{setup}");
-                let shape = checkpoint.config().cache_shape(setup.model_options().cache);
+                let shape = checkpoint.config().cache_shape(setup.model_options().kv_cache);
                 let device = self.options.launch.device;
                 let budget = CacheBudget::new(device, partition.clone(), shape, rooms);
                 line.answer(Answer::Loaded(Box::new((setup, budget))));
