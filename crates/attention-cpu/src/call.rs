@@ -51,6 +51,8 @@ pub(crate) struct Call<'a, R> {
     pub(crate) cpu: &'a Cpu,
     pub(crate) target: Target,
     pub(crate) lanes: usize,
+    /// Whether stripes round their factors to pairs of bf16. `R` is f32 then.
+    pub(crate) paired: bool,
     pub(crate) problem: &'a Problem,
     pub(crate) queries: &'a dyn Queries<R>,
     pub(crate) order: Order,

@@ -97,8 +97,8 @@ impl<R: Number> Worker<R> {
             if seen == 0 {
                 continue;
             }
-            self.keys.load(call, &data.key_tile(group, tile), seen);
-            self.values.load(call, &data.value_tile(group, tile), seen);
+            self.keys.load_keys(call, &data.key_tile(group, tile), seen);
+            self.values.load_values(call, &data.value_tile(group, tile), seen);
             // Each stripe fetches its share of the next tile, in two bursts that its products hide.
             let next = tiles
                 .peek()
@@ -113,7 +113,7 @@ impl<R: Number> Worker<R> {
                             .for_each(|turn| tile.prefetch(turn, STREAMS));
                     }
                 };
-                let keys = sight::span(stripe.sight.any);
+                let keys = sight::even_span(stripe.sight.any);
                 let scores = &mut self.scores[..keys.len() * stripe.width];
                 fetch(0);
                 stripe.score(call, tile, keys.clone(), &self.keys, scores);

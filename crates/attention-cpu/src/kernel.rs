@@ -22,6 +22,7 @@ pub struct CpuAttention {
     pub(crate) cpu: Cpu,
     pub(crate) algorithm: Algorithm,
     target: Target,
+    bf16_products: bool,
     single: Scratch<f32>,
     double: Scratch<f64>,
 }
@@ -70,7 +71,8 @@ impl CpuAttention {
     /// The flash kernel, on the best instruction set and the threads of `cpu`.
     pub fn new(cpu: Cpu) -> Self {
         let (single, double) = Default::default();
-        Self { cpu, algorithm: Algorithm::default(), target: Target::best(), single, double }
+        let (algorithm, target) = (Algorithm::default(), Target::best());
+        Self { cpu, algorithm, target, bf16_products: false, single, double }
     }
 
     /// Replaces the algorithm.
@@ -81,6 +83,13 @@ impl CpuAttention {
     /// Replaces the instruction set. Fails if this CPU lacks it.
     pub fn with_isa(self, isa: Isa) -> Result<Self, IsaError> {
         Ok(Self { target: Target::new(isa)?, ..self })
+    }
+
+    /// Lets the SIMD kernels round queries, keys, weights and values to bf16 before they multiply
+    /// them, as GPU kernels do. Sums and the softmax stay f32. That is faster on AMD's CPUs with
+    /// AVX-512 BF16, and slower elsewhere. f64 is never rounded, nor is flash's decoding.
+    pub fn with_bf16_products(self, bf16_products: bool) -> Self {
+        Self { bf16_products, ..self }
     }
 
     /// The most scratch memory that the flash kernel has needed on any one thread, in bytes.
@@ -103,8 +112,9 @@ impl CpuAttention {
         data: Any<2>,
         out: AnyOutput,
     ) -> Result<()> {
-        let Self { cpu, algorithm, target, single, double } = self;
-        let job = Job { cpu, algorithm: *algorithm, target: *target, problem, out };
+        let Self { ref cpu, algorithm, target, bf16_products, ref mut single, ref mut double } =
+            *self;
+        let job = Job { cpu, algorithm, target, bf16_products, problem, out };
         if let (Any::F64([q]), Any::F64(data)) = (q, data) {
             job.run(double, &q, data);
             return Ok(());
@@ -132,6 +142,7 @@ struct Job<'a> {
     cpu: &'a Cpu,
     algorithm: Algorithm,
     target: Target,
+    bf16_products: bool,
     problem: &'a Problem,
     out: AnyOutput<'a>,
 }
@@ -143,12 +154,13 @@ impl Job<'_> {
         queries: &dyn Queries<E::Real>,
         [keys, values]: [&dyn Source<E>; 2],
     ) {
-        let Self { cpu, algorithm, target, problem, out } = self;
+        let Self { cpu, algorithm, target, bf16_products, problem, out } = self;
         let data = KeyValues { keys, values };
         let call = Call {
             cpu,
             target,
             lanes: target.lanes::<E::Real>(),
+            paired: bf16_products && E::DTYPE != DType::F64,
             problem,
             queries,
             order: out.order,

@@ -28,6 +28,12 @@ pub(crate) fn span(keys: Keys) -> Range<usize> {
     keys.trailing_zeros() as usize..TILE - keys.leading_zeros() as usize
 }
 
+/// The [`span`] of `keys` in whole pairs, so that a key's partner does not depend on the mask.
+pub(crate) fn even_span(keys: Keys) -> Range<usize> {
+    let Range { start, end } = span(keys);
+    start / 2 * 2..end.next_multiple_of(2)
+}
+
 /// Each unbroken run of `keys`.
 pub(crate) fn runs(mut keys: Keys) -> impl Iterator<Item = Range<usize>> {
     std::iter::from_fn(move || {

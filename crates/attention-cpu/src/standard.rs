@@ -82,7 +82,7 @@ impl<R: Number> Block<R> {
         self.tiles.clear();
         self.scores.resize_with(stripes.len(), Scores::default);
         for (stripe, scores) in stripes.iter().zip(&mut self.scores) {
-            scores.values.resize(self.task.0.keys.len * stripe.width);
+            scores.values.resize(self.task.0.keys.len.next_multiple_of(2) * stripe.width);
             scores.parts.clear();
         }
         for tile in stripe::tiles(stripes) {
@@ -91,9 +91,10 @@ impl<R: Number> Block<R> {
                 continue;
             }
             self.tiles.push((tile, seen));
-            self.wide.load(call, &data.key_tile(self.task.0, tile), seen);
+            self.wide.load_keys(call, &data.key_tile(self.task.0, tile), seen);
             for (stripe, scores) in stripes.iter().zip(&mut self.scores) {
-                let keys = if stripe.sight.any == 0 { 0..0 } else { sight::span(stripe.sight.any) };
+                let keys =
+                    if stripe.sight.any == 0 { 0..0 } else { sight::even_span(stripe.sight.any) };
                 let place = scores.len()..scores.len() + keys.len() * stripe.width;
                 if !keys.is_empty() {
                     stripe.score(
@@ -123,7 +124,7 @@ impl<R: Number> Block<R> {
     /// No other block may have any of this one's rows.
     unsafe fn sum<E: Stored<Real = R>>(&mut self, call: &Call<R>, data: &KeyValues<E>) {
         for (index, &(tile, seen)) in self.tiles.iter().enumerate() {
-            self.wide.load(call, &data.value_tile(self.task.0, tile), seen);
+            self.wide.load_values(call, &data.value_tile(self.task.0, tile), seen);
             for (stripe, weights) in self.stripes.iter_mut().zip(&self.scores) {
                 let (keys, place) = weights.parts[index].clone();
                 if !keys.is_empty() {

@@ -63,7 +63,8 @@ pub(crate) struct PrecisionArgs {
     #[arg(long, value_name = "TYPE", default_value = "auto",
         value_parser = one_of::<KvCache>(&["auto", "f32", "f16", "bf16", "q8"]))]
     kv_cache: KvCache,
-    /// What linear layers round their input to; auto is bf16 where that is faster
+    /// What linear layers and a prefill's attention round their inputs to; auto is bf16 where
+    /// that is faster
     #[arg(long, value_name = "TYPE", default_value = "auto",
         value_parser = one_of::<Activations>(&["auto", "f32", "bf16"]))]
     activations: Activations,

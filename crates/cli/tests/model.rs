@@ -182,6 +182,7 @@ fn each_narrower_type_changes_the_logits_a_little() {
         "logits --kv-cache bf16 --activations f32",
         "logits --kv-cache q8 --activations f32",
         "logits --kv-cache f32 --activations bf16",
+        "logits --kv-cache f16 --activations bf16",
         "logits --kv-cache f32 --weights q8",
     ] {
         let error = norm(&mut run(options).into_iter().zip(&exact).map(|(a, e)| a - e));

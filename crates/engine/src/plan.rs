@@ -41,8 +41,21 @@ pub fn model_work(config: &Config, stored: DType, options: &EngineOptions) -> Mo
         (_, DType::Bf16) if options.activations != Activations::F32 => Weights::Bf16,
         _ => Weights::Float(stored),
     };
+    // Where `auto` does not round, the machine's description shows no gain from it.
+    let activations = match options.activations {
+        Activations::Auto => Activations::Native,
+        named => named,
+    };
+    work.bf16_attention = options.kv_cache.allows_bf16_products() && activations.rounds(stored);
     work.request = Request::new(batch, prompt.min(context), decode.min(context));
     work
+}
+
+/// The type of a checkpoint's weights, going by its embeddings. Loading reports it if they are missing.
+pub(crate) fn stored_type(checkpoint: &Checkpoint) -> DType {
+    let Config { vocabulary, hidden, .. } = *checkpoint.config();
+    let embeddings = checkpoint.tensor("embed_tokens.weight", &[vocabulary, hidden]);
+    embeddings.map_or(DType::Bf16, |tensor| tensor.dtype())
 }
 
 /// [`resolve`] for a model.
@@ -51,10 +64,7 @@ pub(crate) fn resolve_model(
     options: &EngineOptions,
     checkpoint: &Checkpoint,
 ) -> headspan_comm::Result<Split> {
-    let config = checkpoint.config();
-    // Loading reports a tensor that is missing.
-    let embeddings = checkpoint.tensor("embed_tokens.weight", &[config.vocabulary, config.hidden]);
-    let work = model_work(config, embeddings.map_or(DType::Bf16, |tensor| tensor.dtype()), options);
+    let work = model_work(checkpoint.config(), stored_type(checkpoint), options);
     let workload = Workload::model(work).with_algorithm(options.algorithm);
     resolve(rank, &options.launch, &options.split, &workload)
 }

@@ -3,6 +3,7 @@ use std::str::FromStr;
 
 use headspan_simd::panel::Kernel;
 use headspan_simd::{Isa, Target};
+use headspan_tensor::DType;
 
 use crate::Error;
 
@@ -41,6 +42,11 @@ impl Activations {
             Self::Auto => Self::F32,
             decided => decided,
         }
+    }
+
+    /// Whether this, once [resolved](Self::resolve), means bf16 beside weights of a type.
+    pub fn rounds(self, weights: DType) -> bool {
+        self == Self::Bf16 || (self == Self::Native && weights == DType::Bf16)
     }
 }
 

@@ -5,6 +5,7 @@
 mod arch;
 mod exp;
 mod isa;
+mod pairs;
 // For `headspan-ops` alone, which pins this exact version: the layouts change with the kernels.
 #[doc(hidden)]
 pub mod panel;
@@ -14,6 +15,7 @@ mod vector;
 
 pub use arch::{Portable, prefetch};
 pub use isa::{Isa, IsaError, Target};
+pub use pairs::{pair_columns, pair_product, pair_rows, round_to_bf16};
 pub use product::{Factor, MAX_VECTORS, Update, product, product_width};
 pub use transpose::transpose;
 pub use vector::{MAX_LANES, Real, Simd, Token, Vector, Widen};

@@ -51,25 +51,34 @@ pub fn product<R: Real>(
     width: usize,
     update: Update<R>,
 ) {
-    dispatch!(target, |simd| choose_tile::<R::Vector<_>>(simd, a, b, c, width, update));
+    dispatch!(target, |simd| choose_tile::<R::Vector<_>>(
+        simd,
+        #[inline(always)]
+        |sums, a, b| a.mul_add(b, sums),
+        (a, b, c),
+        width,
+        update
+    ));
 }
 
+/// The two factors and the output.
+type Matrices<'a, R> = (Factor<'a, R>, &'a [R], &'a mut [R]);
+
+/// `step` adds the product of its last two arguments to the first.
 #[inline(always)]
-fn choose_tile<V: Vector>(
+pub(crate) fn choose_tile<V: Vector>(
     simd: V::Simd,
-    a: Factor<V::Scalar>,
-    b: &[V::Scalar],
-    c: &mut [V::Scalar],
+    step: impl Fn(V, V, V) -> V,
+    matrices: Matrices<V::Scalar>,
     width: usize,
     update: Update<V::Scalar>,
 ) {
     assert!(width.is_multiple_of(V::LANES));
     match (width / V::LANES, V::Simd::REGISTERS >= 32) {
-        (1, _) => tiles::<V, 8, 1>(simd, a, b, c, update),
-        (2, true) => tiles::<V, 8, 2>(simd, a, b, c, update),
-        (2, false) => tiles::<V, 6, 2>(simd, a, b, c, update),
-        (3, true) => tiles::<V, 8, 3>(simd, a, b, c, update),
-
+        (1, _) => tiles::<V, 8, 1>(simd, step, matrices, update),
+        (2, true) => tiles::<V, 8, 2>(simd, step, matrices, update),
+        (2, false) => tiles::<V, 6, 2>(simd, step, matrices, update),
+        (3, true) => tiles::<V, 8, 3>(simd, step, matrices, update),
         _ => panic!("this instruction set has no product {width} wide"),
     }
 }
@@ -77,9 +86,8 @@ fn choose_tile<V: Vector>(
 #[inline(always)]
 fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize>(
     simd: V::Simd,
-    a: Factor<V::Scalar>,
-    b: &[V::Scalar],
-    c: &mut [V::Scalar],
+    step: impl Fn(V, V, V) -> V,
+    (a, b, c): Matrices<V::Scalar>,
     update: Update<V::Scalar>,
 ) {
     let width = VECTORS * V::LANES;
@@ -107,7 +115,7 @@ fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize>(
                 // SAFETY: the last row's last step is in bounds, as asserted, and this is no further.
                 let factor = V::splat(simd, unsafe { *a_step.add(offsets[i]) });
                 for j in 0..VECTORS {
-                    sums[i][j] = factor.mul_add(columns[j], sums[i][j]);
+                    sums[i][j] = step(sums[i][j], factor, columns[j]);
                 }
             }
             a_step = a_step.wrapping_add(a.depth_stride);

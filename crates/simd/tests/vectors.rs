@@ -2,8 +2,8 @@
 
 use half::{bf16, f16};
 use headspan_simd::{
-    Factor, Isa, Real, Simd, Target, Update, Vector, Widen, dispatch, product, product_width,
-    transpose,
+    Factor, Isa, Real, Simd, Target, Update, Vector, Widen, dispatch, pair_columns, pair_product,
+    pair_rows, product, product_width, transpose,
 };
 
 fn map<E: Widen>(target: Target, values: &[E], exp: bool) -> Vec<E::Real> {
@@ -87,6 +87,39 @@ fn transposes_and_products_of_small_integers_are_exact() {
     for target in Target::available() {
         check_matrices::<f32>(target);
         check_matrices::<f64>(target);
+    }
+}
+
+#[test]
+fn pairs_hold_the_nearest_bf16_in_order() {
+    // Every bf16, a tie above it, and a value either side of that tie. Subnormals may become zero.
+    let values = (0..=u32::from(u16::MAX))
+        .flat_map(|high| [0, 0x7fff, 0x8000, 0x8001].map(|low| f32::from_bits(high << 16 | low)));
+    let values: Vec<_> = values.map(|x| if x.is_subnormal() { 0.0 } else { x }).collect();
+    for target in Target::available() {
+        let mut paired = values.clone();
+        pair_columns(target, &mut paired);
+        for (&value, &bits) in values.iter().zip(bytemuck::cast_slice::<_, u16>(&paired)) {
+            let (actual, expected) = (bf16::from_bits(bits), bf16::from_f32(value));
+            assert!(actual == expected || actual.is_nan() && value.is_nan(), "{target:?}: {value}");
+        }
+    }
+}
+
+#[test]
+fn a_product_of_pairs_equals_that_of_small_integers() {
+    for target in Target::available() {
+        let (rows, depth, width) = (19, 32, product_width::<f32>(target));
+        let (mut a, mut b) = (counting::<f32>(rows * depth, 7), counting(depth * width, 11));
+        let [mut expected, mut actual] = [(); 2].map(|()| vec![f32::NAN; rows * width]);
+        let whole = Factor { values: &a, row_stride: depth, depth_stride: 1 };
+        product(target, whole, &b, &mut expected, width, Update::Replace);
+
+        pair_columns(target, &mut a);
+        pair_rows(target, &mut b, width);
+        let pairs = Factor { values: &a, row_stride: depth / 2, depth_stride: 1 };
+        pair_product(target, pairs, &b[..b.len() / 2], &mut actual, width, Update::Replace);
+        assert_eq!(actual, expected, "{target:?}");
     }
 }
 

@@ -4,20 +4,20 @@
 //! are then only ever broadcast, so they need no transposing, and the softmax is all vertical: no
 //! lane ever meets another. That is also why a row's bits do not depend on which rows are beside it.
 
+mod factors;
 mod softmax;
 
 use std::ops::Range;
 
 use headspan_attention::Mass;
-use headspan_simd::{
-    Factor, MAX_LANES, MAX_VECTORS, Real, Update, dispatch, product, product_width, transpose,
-};
+use headspan_simd::{MAX_LANES, MAX_VECTORS, Real, dispatch, product_width, transpose};
 
+pub(crate) use self::factors::Wide;
 use crate::TILE;
-use crate::aligned::{Aligned, LINE};
+use crate::aligned::Aligned;
 use crate::call::{Call, Group};
-use crate::sight::{self, Keys, Sight};
-use crate::source::{Number, Stored, Tile};
+use crate::sight::{Keys, Sight};
+use crate::source::Number;
 
 const MAX_WIDTH: usize = MAX_VECTORS * MAX_LANES;
 
@@ -28,34 +28,6 @@ struct PerRow<R>([R; MAX_WIDTH]);
 impl<R: Real> Default for PerRow<R> {
     fn default() -> Self {
         Self([R::ZERO; MAX_WIDTH])
-    }
-}
-
-/// A tile of keys or of values, widened once for all the stripes that meet it.
-#[derive(Default)]
-pub(crate) struct Wide<R> {
-    rows: Aligned<R>,
-    stride: usize,
-}
-
-impl<R: Number> Wide<R> {
-    /// Rows outside `seen` become zeros: a weight of zero would not keep a NaN there out of the sum.
-    pub(crate) fn load<E: Stored<Real = R>>(&mut self, call: &Call<R>, tile: &Tile<E>, seen: Keys) {
-        // One line more than a power of two spreads a column over all the sets of L1.
-        self.stride = call.padded(tile.dim()) + LINE / size_of::<R>();
-        tile.widen(
-            call.target,
-            Real::from_f64(1.0),
-            self.rows.resize(TILE * self.stride),
-            self.stride,
-        );
-        for unseen in sight::runs(sight::between(sight::span(seen)) & !seen) {
-            self.rows[unseen.start * self.stride..unseen.end * self.stride].fill(R::ZERO);
-        }
-    }
-
-    pub(crate) fn bytes(&self) -> usize {
-        self.rows.bytes()
     }
 }
 
@@ -96,6 +68,7 @@ impl<R: Number> Stripe<R> {
         call.load_queries(group, rows.clone(), queries);
         padding.fill(R::ZERO);
         transpose(call.target, spare, key_dim, self.queries.resize(spare.len()));
+        call.pack_rows(&mut self.queries, self.width);
 
         self.results.resize(value_dim * self.width).fill(R::ZERO);
         self.max.0.fill(R::NEG_INFINITY);
@@ -117,10 +90,8 @@ impl<R: Number> Stripe<R> {
         k: &Wide<R>,
         scores: &mut [R],
     ) {
-        let values = &k.rows[keys.start * k.stride..];
-        let k = Factor { values, row_stride: k.stride, depth_stride: 1 };
-        let queries = &self.queries[..call.problem.heads.key_dim * self.width];
-        product(call.target, k, queries, scores, self.width, Update::Replace);
+        let queries = &self.queries[..call.words(call.problem.heads.key_dim) * self.width];
+        call.product(k.keys_from(keys.start), queries, scores, self.width, None);
         let place = (&call.problem.mask, call.sequence(self.group), tile);
         self.sight.apply(place, keys, scores, [1, self.width]);
     }
@@ -133,12 +104,13 @@ impl<R: Number> Stripe<R> {
         ));
     }
 
-    /// Turns scores under the maximum into weights, and adds them to each row's sum.
+    /// Turns one tile's scores under the maximum into packed weights, and adds to each row's sum.
     pub(crate) fn exponentiate(&mut self, call: &Call<R>, scores: &mut [R]) {
         let (max, sum) = (&self.max.0[..self.width], &mut self.sum.0);
         dispatch!(call.target, |simd| softmax::exponentiate::<R::Vector<_>>(
             simd, scores, max, sum
         ));
+        call.pack_rows(scores, self.width);
     }
 
     /// Adds the values of `keys`, by their weights, to results scaled down by the latest rise of
@@ -150,10 +122,9 @@ impl<R: Number> Stripe<R> {
         v: &Wide<R>,
         weights: &[R],
     ) {
-        let values = &v.rows[keys.start * v.stride..];
-        let v = Factor { values, row_stride: 1, depth_stride: v.stride };
+        let (v, weights) = (v.values_from(call, keys.start), &weights[..call.words(weights.len())]);
         let results = &mut self.results[..call.problem.heads.value_dim * self.width];
-        product(call.target, v, weights, results, self.width, Update::Rescale(&self.decay.0));
+        call.product(v, weights, results, self.width, Some(&self.decay.0));
         self.decay.0.fill(Real::from_f64(1.0));
     }
 

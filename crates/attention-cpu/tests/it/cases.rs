@@ -3,7 +3,7 @@
 use headspan_attention_cpu::*;
 use ndarray::{Array1, Array2, Array3, Array4, ArrayD, Axis, array, s};
 
-use crate::{assert_close, kernels, random, reference};
+use crate::{assert_close, kernels, random, reference, rounding_kernels};
 
 fn all_kernels() -> Vec<CpuAttention> {
     kernels(2).into_iter().chain([reference()]).collect()
@@ -45,7 +45,7 @@ fn nan_at_a_key_that_no_query_sees_has_no_effect() {
                 (random((queries, 16), 1), random((300, 16), 2));
             let mut dirty = clean.clone();
             hidden.into_iter().for_each(|key| dirty.row_mut(key).fill(f32::NAN));
-            for mut kernel in all_kernels() {
+            for mut kernel in all_kernels().into_iter().chain(rounding_kernels(2)) {
                 let expected = kernel.compute(&q, &clean, &clean, &options).unwrap();
                 assert_eq!(
                     kernel.compute(&q, &dirty, &dirty, &options).unwrap(),
@@ -63,10 +63,26 @@ fn nan_at_a_visible_key_is_not_swallowed() {
         let (q, v): (Array2<f32>, Array2<f32>) = (random((queries, 16), 1), random((1100, 16), 2));
         let mut k = v.clone();
         k[[5, 0]] = f32::NAN;
-        for mut kernel in all_kernels() {
+        for mut kernel in all_kernels().into_iter().chain(rounding_kernels(2)) {
             let result = kernel.compute(&q, &k, &v, &Options::default()).unwrap();
             assert!(result.iter().all(|value| value.is_nan()), "{kernel:?}");
         }
+    }
+}
+
+#[test]
+fn bf16_products_take_the_nearest_bf16_and_leave_f64_alone() {
+    let (wide, options) = (random::<f64, _>((40, 24), 9), Options::default().with_scale(0.25));
+    let x = wide.mapv(|value| value as f32);
+    let rounded = x.mapv(bf16::from_f32);
+    for (mut exact, mut kernel) in kernels(1).into_iter().zip(rounding_kernels(1)) {
+        let result = kernel.compute(&x, &x, &x, &options).unwrap();
+        assert_eq!(result, kernel.compute(&rounded, &rounded, &rounded, &options).unwrap());
+        assert_ne!(result, exact.compute(&x, &x, &x, &options).unwrap());
+        assert_eq!(
+            kernel.compute(&wide, &wide, &wide, &options).unwrap(),
+            exact.compute(&wide, &wide, &wide, &options).unwrap()
+        );
     }
 }
 

@@ -6,7 +6,7 @@ use ndarray::{Array4, Ix4, s};
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::{assert_close, kernels, random, reference};
+use crate::{assert_close, kernels, random, reference, rounding_kernels};
 
 #[derive(Debug, Clone)]
 struct Case {
@@ -21,9 +21,17 @@ struct Case {
 
 const MASKS: usize = 9;
 
+/// CI repeats these tests on an emulated Arm CPU, where the largest case would take minutes.
+const MAYBE_EMULATED: bool = !cfg!(target_arch = "x86_64");
+
 impl Case {
     fn tokens(&self) -> (usize, usize) {
         self.lengths.iter().fold((0, 0), |most, &(q, k)| (most.0.max(q), most.1.max(k)))
+    }
+
+    fn products(&self) -> usize {
+        let scores: usize = self.lengths.iter().map(|(queries, keys)| queries * keys).sum();
+        scores * self.kv_heads * self.group * (self.dims.0 + self.dims.1)
     }
 
     fn options(&self) -> Options {
@@ -90,6 +98,7 @@ fn cases() -> impl Strategy<Value = Case> {
             mask: 0,
             seed,
         })
+        .prop_filter("too slow to emulate", |case| !MAYBE_EMULATED || case.products() < 3 << 20)
 }
 
 fn assert_equals_reference<'a, Q: Stored, K: Stored<Accumulator = Q::Accumulator>>(
@@ -112,9 +121,9 @@ fn check_floats<T: Stored>(case: &Case, tolerance: f64) -> Array4<T::Accumulator
     assert_equals_reference(&q, [(&k).into(), (&v).into()], &case.options(), tolerance)
 }
 
-/// Few cases, since each runs every mask, and CI repeats them under emulation.
+/// Few cases, since each runs every mask.
 fn config() -> ProptestConfig {
-    let cases = if cfg!(target_arch = "x86_64") { 24 } else { 3 };
+    let cases = if MAYBE_EMULATED { 5 } else { 24 };
     ProptestConfig { cases, max_shrink_iters: 50, failure_persistence: None, ..Default::default() }
 }
 
@@ -142,6 +151,21 @@ proptest! {
         }
     }
 
+    /// With inputs that are bf16 already, and a scale that keeps them so, only the weights are
+    /// rounded: each by at most 2⁻⁸ of itself, beside values under 1.74.
+    #[test]
+    fn bf16_products_round_only_their_factors(case in cases()) {
+        for case in (0..MASKS).map(|mask| Case { mask, ..case.clone() }) {
+            let ([q, k, v], options) = (case.arrays::<bf16>(), case.options().with_scale(0.125));
+            let expected = reference().compute_partial(&q, &k, &v, &options).unwrap();
+            for mut kernel in rounding_kernels(2) {
+                let actual = kernel.compute_partial(&q, &k, &v, &options).unwrap();
+                assert_close(&actual.values, &expected.values, 1.74 / 256.0, &kernel);
+                assert_close(&actual.log_sum_exp, &expected.log_sum_exp, 1e-5, &kernel);
+            }
+        }
+    }
+
     #[test]
     fn split_then_merge_equals_unsplit(case in cases(), mask in 0..MASKS, cut in 0.0..=1.0) {
         let case = Case { mask, lengths: case.lengths[..1].to_vec(), ..case };
@@ -164,7 +188,8 @@ proptest! {
     fn bits_do_not_depend_on_the_thread_count(case in cases(), mask in 0..MASKS, threads in 2..8_usize) {
         let case = Case { mask, ..case };
         let [q, k, v] = case.arrays::<f32>();
-        for (one, many) in kernels(1).into_iter().zip(kernels(threads)) {
+        let all = |threads| kernels(threads).into_iter().chain(rounding_kernels(threads));
+        for (one, many) in all(1).zip(all(threads)) {
             let [one, many] = [one, many].map(|mut kernel| {
                 let result = kernel.compute_partial(&q, &k, &v, &case.options()).unwrap();
                 (result.values.mapv(f32::to_bits), result.log_sum_exp.mapv(f32::to_bits))

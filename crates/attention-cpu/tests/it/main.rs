@@ -20,6 +20,10 @@ fn kernels(threads: usize) -> Vec<CpuAttention> {
     Isa::available().into_iter().flat_map(both).collect()
 }
 
+fn rounding_kernels(threads: usize) -> impl Iterator<Item = CpuAttention> {
+    kernels(threads).into_iter().map(|kernel| kernel.with_bf16_products(true))
+}
+
 fn reference() -> CpuAttention {
     CpuAttention::default().with_algorithm(Algorithm::Serial)
 }

@@ -43,7 +43,9 @@ impl CpuBackend {
         let ops = CpuOps::new(cpu.clone()).with_isa(*isa).map_err(LaunchError::from)?;
         let ops = ops.with_weights(setup.weights).with_activations(setup.activations);
         let attention = CpuAttention::new(cpu.clone()).with_isa(*isa).map_err(LaunchError::from)?;
-        let attention = attention.with_algorithm(options.algorithm);
+        let rounds = setup.kv_cache.allows_bf16_products()
+            && setup.activations.rounds(plan::stored_type(checkpoint));
+        let attention = attention.with_algorithm(options.algorithm).with_bf16_products(rounds);
 
         let mut needed = 0_u64;
         for holder in holders(comm, grid.partition()) {

@@ -37,7 +37,8 @@ pub struct EngineOptions {
     pub weights: WeightFormat,
     /// How keys and values are held.
     pub kv_cache: KvCache,
-    /// What linear layers round their input to.
+    /// What linear layers round their input to. On the CPU, a prefill's attention rounds its
+    /// factors alike, unless the cache is f32.
     pub activations: Activations,
     /// The most tokens in a sequence; by default the model's. A cache takes memory as it fills.
     pub context: Option<NonZeroUsize>,
@@ -132,6 +133,11 @@ pub enum KvCache {
 impl KvCache {
     const ALL: [Self; 5] = [Self::Auto, Self::F32, Self::F16, Self::Bf16, Self::Q8];
 
+    /// Whoever asks for an f32 cache wants attention unrounded, whatever the activations are.
+    pub(crate) fn allows_bf16_products(self) -> bool {
+        self != Self::F32
+    }
+
     /// The elements, unless that is left to the device.
     pub(crate) fn dtype(self) -> Option<DType> {
         match self {
@@ -182,7 +188,8 @@ pub struct Setup {
     pub weights: WeightFormat,
     /// How keys and values are held.
     pub kv_cache: KvCache,
-    /// What linear layers round their input to.
+    /// What linear layers round their input to. On the CPU, a prefill's attention rounds its
+    /// factors alike, unless the cache is f32.
     pub activations: Activations,
     /// What the model has room for.
     pub limits: Limits,

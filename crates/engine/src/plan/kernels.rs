@@ -30,22 +30,30 @@ pub(super) fn efficiency(isa: Isa, flops: f64, bytes: f64) -> Result<Efficiency>
     let reading = |format, weights: Weights| -> Result<f64> {
         Ok(weights.bytes() * weights_per_s(format, Activations::Auto, STREAMED_ROWS, 1)? / bytes)
     };
-    let attending = |algorithm, queries: usize, keys: usize| -> Result<f64> {
+    let kernel = |algorithm| -> Result<_> {
+        Ok(CpuAttention::new(Cpu::single_threaded()).with_isa(isa)?.with_algorithm(algorithm))
+    };
+    let attending = |kernel, queries: usize, keys: usize| -> Result<f64> {
         let heads = Heads::new(2, 1, HEAD_DIM);
         let operations = 4 * heads.query * queries * keys * HEAD_DIM;
-        Ok(operations as f64 * attention::<f32>(isa, algorithm, heads, queries, keys)? / flops)
+        Ok(operations as f64 * attention::<f32>(kernel, heads, queries, keys)? / flops)
     };
     let heads = Heads::new(16, 8, HEAD_DIM);
     let cache_bytes = 2 * heads.kv * STREAMED_KEYS * HEAD_DIM * size_of::<f16>();
-    let decodes = attention::<f16>(isa, Algorithm::OnlineSoftmax, heads, 1, STREAMED_KEYS)?;
+    let decodes = attention::<f16>(kernel(Algorithm::OnlineSoftmax)?, heads, 1, STREAMED_KEYS)?;
 
     let mut efficiency = Efficiency::default();
     efficiency.linear_bf16 = multiplying(WeightFormat::Native, Activations::Auto)?;
     efficiency.linear_f32 = multiplying(WeightFormat::Native, Activations::F32)?;
     efficiency.linear_q8 = multiplying(WeightFormat::Q8, Activations::Auto)?;
-    efficiency.online_softmax = attending(Algorithm::OnlineSoftmax, 512, 2048)?;
-    efficiency.standard = attending(Algorithm::Standard, 512, 2048)?;
-    efficiency.serial = attending(Algorithm::Serial, 32, 512)?;
+    efficiency.online_softmax = attending(kernel(Algorithm::OnlineSoftmax)?, 512, 2048)?;
+    efficiency.standard = attending(kernel(Algorithm::Standard)?, 512, 2048)?;
+    efficiency.serial = attending(kernel(Algorithm::Serial)?, 32, 512)?;
+    if Activations::Auto.resolve(isa).rounds(DType::Bf16) {
+        let rounding = kernel(Algorithm::OnlineSoftmax)?.with_bf16_products(true);
+        efficiency.bf16_attention_gain =
+            attending(rounding, 512, 2048)? / efficiency.online_softmax;
+    }
     efficiency.read_weights = reading(WeightFormat::Native, Weights::Bf16)?;
     efficiency.read_q8_weights = reading(WeightFormat::Q8, Weights::Q8)?;
     efficiency.read_cache = cache_bytes as f64 * decodes / bytes;
@@ -68,14 +76,11 @@ fn linear(mut ops: CpuOps, rows: usize, tokens: usize) -> Result<f64> {
 
 /// The calls that it makes in a second.
 fn attention<K: Storage<Accumulator = f32>>(
-    isa: Isa,
-    algorithm: Algorithm,
+    mut kernel: CpuAttention,
     heads: Heads,
     queries: usize,
     keys: usize,
 ) -> Result<f64> {
-    let mut kernel =
-        CpuAttention::new(Cpu::single_threaded()).with_isa(isa)?.with_algorithm(algorithm);
     let plan = kernel.plan(&Problem::new(heads, [(queries, keys)]))?;
     let q = wave::<f32>(heads.query * queries * HEAD_DIM);
     let [k, v] = [(); 2].map(|()| wave::<K>(heads.kv * keys * HEAD_DIM));

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 use headspan_simd::panel::{Format, MAX_TILE, Panels, Q8_BLOCK, Q8_INPUT_WORDS};
-use headspan_simd::{MAX_LANES, dispatch};
+use headspan_simd::{MAX_LANES, dispatch, round_to_bf16};
 use headspan_tensor::{Device, SharedSlice, quantise};
 
 use super::weight::Packing;
@@ -109,15 +109,6 @@ impl CpuOps {
         });
         Ok(())
     }
-}
-
-/// The nearest bf16, ties to even, in the high half of a word.
-#[inline(always)]
-fn round_to_bf16(value: f32) -> u32 {
-    let bits = value.to_bits();
-    let rounded =
-        if value.is_nan() { f32::NAN.to_bits() } else { bits + 0x7fff + ((bits >> 16) & 1) };
-    rounded & !0xffff
 }
 
 /// Lays one token out in its `place` among the inputs of a tile, as the kernel's format wants it,

@@ -59,11 +59,7 @@ impl CpuOps {
     }
 
     fn packing(&self, matrix: Matrix) -> weight::Packing {
-        let rounds_input = match self.activations.resolve(self.target.isa()) {
-            Activations::Bf16 => true,
-            Activations::Native => matrix.dtype == DType::Bf16,
-            _ => false,
-        };
+        let rounds_input = self.activations.resolve(self.target.isa()).rounds(matrix.dtype);
         let format = match (self.format, matrix.dtype) {
             (WeightFormat::Q8, _) => Format::Q8,
             (_, DType::Bf16) if rounds_input => Format::Bf16Dot,

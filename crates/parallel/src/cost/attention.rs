@@ -76,6 +76,7 @@ impl<'a> Shards<'a> {
             read: keys.min(seen.first().map_or(0.0, |first| first + queries)),
             key_bytes,
             sum_bytes,
+            bf16_products: false,
         };
         let rows = batch * heads.query as f64 * queries;
         Self {

@@ -107,6 +107,8 @@ pub(super) struct Attend {
     pub(super) key_bytes: f64,
     /// The bytes of one element of a sum.
     pub(super) sum_bytes: f64,
+    /// Whether it multiplies in bf16 where that is faster.
+    pub(super) bf16_products: bool,
 }
 
 /// A rank's part of a machine, while all the ranks of its node are busy.
@@ -155,7 +157,8 @@ impl<'a> Hardware<'a> {
         let lane_cost = call.sum_bytes / size_of::<f32>() as f64;
         let operations = call.groups * rows * (call.seen + QUERY_KEYS) * per_score * lane_cost;
         let bytes = call.groups * call.read * width * call.key_bytes;
-        self.kernel(operations / reached, bytes / efficiency.read_cache)
+        let gain = if call.bf16_products { efficiency.bf16_attention_gain } else { 1.0 };
+        self.kernel(operations / (reached * gain), bytes / efficiency.read_cache)
     }
 
     /// All the ranks.

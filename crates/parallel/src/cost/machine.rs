@@ -73,6 +73,9 @@ pub struct Efficiency {
     pub standard: f64,
     /// The serial reference.
     pub serial: f64,
+    /// No share: how many times faster a prefill's attention is with bf16 activations, where those
+    /// are the automatic choice, and otherwise 1.
+    pub bf16_attention_gain: f64,
     /// A linear layer with bf16 weights on one token, against the memory ceiling.
     pub read_weights: f64,
     /// The same with 8-bit weights.
@@ -118,6 +121,7 @@ impl Default for Efficiency {
             online_softmax: 0.7,
             standard: 0.6,
             serial: 0.02,
+            bf16_attention_gain: 1.0,
             read_weights: 0.9,
             read_q8_weights: 0.8,
             read_cache: 0.7,
@@ -161,6 +165,7 @@ impl Machine {
             ("efficiency.online_softmax", Some(efficiency.online_softmax)),
             ("efficiency.standard", Some(efficiency.standard)),
             ("efficiency.serial", Some(efficiency.serial)),
+            ("efficiency.bf16_attention_gain", Some(efficiency.bf16_attention_gain)),
             ("efficiency.read_weights", Some(efficiency.read_weights)),
             ("efficiency.read_q8_weights", Some(efficiency.read_q8_weights)),
             ("efficiency.read_cache", Some(efficiency.read_cache)),

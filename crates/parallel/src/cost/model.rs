@@ -86,6 +86,8 @@ pub struct ModelWork {
     pub tied_embeddings: bool,
     /// How its weights are held.
     pub weights: Weights,
+    /// Whether a prefill's attention multiplies in bf16 where that is faster.
+    pub bf16_attention: bool,
     /// What it is asked to do.
     pub request: Request,
 }
@@ -100,6 +102,7 @@ impl Default for ModelWork {
             vocabulary: 151_936,
             tied_embeddings: true,
             weights: Weights::Bf16,
+            bf16_attention: true,
             request: Request::default(),
         }
     }
@@ -282,6 +285,7 @@ impl<'a> Steps<'a> {
             read: tokens.end as f64 / spans as f64,
             key_bytes: dtype.size() as f64,
             sum_bytes: ACTIVATION_BYTES,
+            bf16_products: self.work.bf16_attention && tokens.len() > 1,
         };
         let (own_keys, ring) = (hardware.attend(call), hardware.spans(grid));
         let partial = sequences * queries * self.attended * self.head_share * ACTIVATION_BYTES;

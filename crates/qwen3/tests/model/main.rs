@@ -87,7 +87,9 @@ impl Setup {
             let ops = CpuOps::new(cpu.clone())
                 .with_weights(self.weights)
                 .with_activations(self.activations);
-            let attention = CpuAttention::new(cpu).with_algorithm(self.algorithm);
+            let attention = CpuAttention::new(cpu)
+                .with_algorithm(self.algorithm)
+                .with_bf16_products(self.activations == Activations::Bf16);
             let (ops, attention) =
                 (ops.with_isa(self.isa).unwrap(), attention.with_isa(self.isa).unwrap());
             work(

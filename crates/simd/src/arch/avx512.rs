@@ -1,8 +1,10 @@
 use std::arch::x86_64::*;
+use std::mem::transmute;
 
 use half::{bf16, f16};
 
 use super::ByteDot;
+use crate::pairs::PairDot;
 use crate::{Isa, Simd};
 
 token! {
@@ -123,16 +125,22 @@ impl ByteDot for Avx512Vnni {
     }
 }
 
-impl Avx512Bf16 {
+impl PairDot for Avx512Bf16 {
+    type Vector = F32x16;
+
     #[inline(always)]
-    pub(crate) fn simd(self) -> Avx512 {
+    fn simd(self) -> Avx512 {
         Avx512(())
     }
 
-    /// Adds the two products of each lane's pair of bf16 in `a` and in `b`.
     #[inline(always)]
-    pub(crate) fn dot(self, sums: F32x16, a: F32x16, b: F32x16) -> F32x16 {
-        use std::mem::transmute;
+    fn narrow(self, first: F32x16, second: F32x16) -> F32x16 {
+        // SAFETY: the token proves the instruction, and both types are any 512 bits.
+        F32x16(unsafe { transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(second.0, first.0)) })
+    }
+
+    #[inline(always)]
+    fn dot(self, sums: F32x16, a: F32x16, b: F32x16) -> F32x16 {
         // SAFETY: the token proves the instruction, and both types are any 512 bits.
         F32x16(unsafe {
             _mm512_dpbf16_ps(

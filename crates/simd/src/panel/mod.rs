@@ -13,7 +13,7 @@ use step::Step;
 
 use crate::arch;
 #[cfg(target_arch = "x86_64")]
-use crate::arch::ByteDot;
+use crate::{arch::ByteDot, pairs::PairDot};
 
 use crate::{Simd, Target, Token, Vector, dispatch, prefetch};
 

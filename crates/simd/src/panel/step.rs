@@ -6,6 +6,8 @@ use half::f16;
 
 use super::{Format, Q8_BLOCK, Q8_INPUT_WORDS, prefetch_ahead, read_panels};
 use crate::arch::ByteDot;
+#[cfg(target_arch = "x86_64")]
+use crate::pairs::PairDot;
 use crate::{Simd, Token, Vector};
 
 pub(super) trait Step: Copy {
