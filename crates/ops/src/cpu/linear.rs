@@ -20,8 +20,8 @@ const _: () = assert!(BLOCK_TOKENS.is_multiple_of(6) && BLOCK_TOKENS.is_multiple
 
 /// Up to this many tokens, memory sets the pace.
 const STREAMING_TOKENS: usize = 8;
-/// The most rounds in a task then: long streams, yet tasks that end within 100 µs of each other.
-const STREAMING_ROUNDS: usize = 8;
+/// The most panels in a task then: long streams, yet tasks that end within 100 µs of each other.
+const STREAMING_PANELS: usize = 64;
 
 #[repr(align(64))]
 struct Sums([f32; MAX_TILE]);
@@ -66,8 +66,8 @@ impl CpuOps {
         // Few tokens are bound by memory. A task then takes several rounds, in which each panel of
         // the tile moves on to its neighbour, so that its stream of prefetches never breaks.
         let per_thread = panels.len().div_ceil(self.cpu.threads());
-        let most_rounds = if tokens <= STREAMING_TOKENS { STREAMING_ROUNDS } else { 1 };
-        let task_panels = per_thread.div_ceil(per_thread.div_ceil(most_rounds * tile.panels));
+        let most_panels = if tokens <= STREAMING_TOKENS { STREAMING_PANELS } else { tile.panels };
+        let task_panels = per_thread.div_ceil(per_thread.div_ceil(most_panels));
         let task_panels = task_panels.next_multiple_of(tile.panels).min(per_thread);
         let (groups, width) = (panels.len().div_ceil(task_panels), tile.panels * lanes);
         let out = SharedSlice::new(out);

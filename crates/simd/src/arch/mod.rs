@@ -169,7 +169,11 @@ pub(crate) trait ByteDot: Token {
 
 pub(crate) fn is_amd() -> bool {
     #[cfg(target_arch = "x86_64")]
-    return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
+    {
+        // A virtual machine traps `cpuid`, which takes microseconds.
+        static IS_AMD: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
+        *IS_AMD.get_or_init(|| std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth")
+    }
     #[cfg(not(target_arch = "x86_64"))]
     false
 }

@@ -232,7 +232,9 @@ fn tile_of<K: Step>(_: K, tokens: usize) -> Tile {
     // A block's integer sums need as many registers again as their scaled totals.
     let doubled = K::FORMAT == Format::Q8;
     let (tokens, panels) = match (tokens, wide, doubled) {
-        // One token is bound by memory, and each panel is one more stream in flight.
+        // One token is bound by memory, and each panel is one more stream. Intel's cores need many
+        // to keep enough reads in flight; Zen 5 reads fastest from few.
+        (0..=1, true, _) if arch::is_amd() => (1, 2),
         (0..=1, ..) => (1, 8),
         (5.., true, false) => (8, 3),
         (9.., true, true) | (9.., false, false) => (6, 2),
@@ -254,6 +256,7 @@ fn multiply<K: Step>(
     let wide = <K::Vector as Vector>::Simd::REGISTERS >= 32;
     let q8 = K::FORMAT == Format::Q8;
     match (tile.tokens, tile.panels) {
+        (1, 2) if wide => multiply_tile::<K, 1, 2>(step, steps, panels, inputs, out),
         (1, 8) => multiply_tile::<K, 1, 8>(step, steps, panels, inputs, out),
         (4, 2) if !wide => multiply_tile::<K, 4, 2>(step, steps, panels, inputs, out),
         (6, 2) if wide == q8 => multiply_tile::<K, 6, 2>(step, steps, panels, inputs, out),
