@@ -47,7 +47,9 @@ def compare(args: argparse.Namespace, llama: Llama, weights: str, length: int) -
         "weights": HEADSPAN_WEIGHTS[weights],
         "seq-len": length,
         "decode": args.decode,
-        "iters": 1,
+        # llama.cpp writes to its whole cache before it is timed. Headspan's first run takes those
+        # page faults, and the median of three leaves that run out.
+        "iters": 3,
     }
     theirs: dict[str, list[Speed]] = {flash: [] for flash in args.flash}
     ours = []
