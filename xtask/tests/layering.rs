@@ -20,6 +20,7 @@ const TERMINAL: &[&str] = &["clap", "indicatif", "anyhow", "tracing-subscriber"]
 const LAYERS: &[(&str, &[&[&str]])] = &[
     ("simd", &[&["tensor", "ndarray", "rayon"]]),
     ("tensor", &[&["attention"], RANKS]),
+    ("gguf", &[&["simd", "tensor", "rayon"], MODELS]),
     ("comm", &[TRANSPORTS, MPI, CUDA]),
     ("comm-shm", &[MPI, CUDA, TEXT, HTTP]),
     ("comm-mpi", &[CUDA]),

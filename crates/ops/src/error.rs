@@ -1,5 +1,6 @@
 use std::ops::Range;
 
+use headspan_gguf::{DecodeError, Encoding};
 use headspan_tensor::DType;
 
 /// Why an operation could not run.
@@ -9,6 +10,17 @@ pub enum Error {
     /// Weights come in f32, f16 or bf16.
     #[error("weights cannot be {0}: the types are f32, f16 and bf16")]
     WeightType(DType),
+    /// A row ends inside a block.
+    #[error("a row of {columns} is not whole {encoding} blocks of {}", encoding.block_len())]
+    PartialBlock {
+        /// The length of a row.
+        columns: usize,
+        /// Its type.
+        encoding: Encoding,
+    },
+    /// Stored rows have the wrong length.
+    #[error(transparent)]
+    Decode(#[from] DecodeError),
     /// The rows asked for are not all in the weight.
     #[error("rows {wanted:?} are not all among the weight's {rows}")]
     Rows {

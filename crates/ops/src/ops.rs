@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use headspan_tensor::{Cpu, DType, Device, Error as DeviceError, Slice};
 
-use crate::{Error, Result};
+use crate::{EncodedMatrix, Error, Result};
 
 /// A row-major weight matrix as a checkpoint stores it: one row per output.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -86,7 +86,7 @@ pub fn top_k_order((a_column, a): &(u32, f32), (b_column, b): &(u32, f32)) -> Or
 
 /// The operations of a transformer layer, on dense `[tokens, width]` f32 activations.
 ///
-/// Every call but [`weight`](Self::weight) only queues work on the device. Any may be given no
+/// Every call that loads no weight only queues work on the device. Any may be given no
 /// tokens or no rows.
 pub trait Ops<D: Device = Cpu> {
     /// A matrix, in whatever form the kernels want it.
@@ -105,6 +105,31 @@ pub trait Ops<D: Device = Cpu> {
 
     /// The bytes that [`weight`](Self::weight) would hold for this matrix.
     fn weight_bytes(&self, matrix: Matrix) -> usize;
+
+    /// Like [`weight`](Self::weight), for a matrix in any encoding: `read` fills whole stored rows.
+    ///
+    /// By default, blocks are decoded to bf16 on the way in.
+    fn encoded_weight<E: From<Error> + Send>(
+        &mut self,
+        matrix: EncodedMatrix,
+        read: impl Fn(usize, &mut [u8]) -> Result<(), E> + Sync,
+    ) -> Result<Self::Weight, E> {
+        let row_bytes = matrix.row_bytes()?;
+        if !matrix.encoding.is_quantised() {
+            return self.weight(matrix.as_floats(), read);
+        }
+        self.weight(matrix.as_floats(), |first, out| {
+            let rows = out.len() / (matrix.columns * DType::Bf16.size());
+            let mut stored = vec![0; rows * row_bytes];
+            read(first, &mut stored)?;
+            Ok(matrix.decode_to_bf16(&stored, out)?)
+        })
+    }
+
+    /// The bytes that [`encoded_weight`](Self::encoded_weight) would hold for this matrix.
+    fn encoded_weight_bytes(&self, matrix: EncodedMatrix) -> usize {
+        self.weight_bytes(matrix.as_floats())
+    }
 
     /// Looks each token up in `table`, whose row 0 is token `first`. A token that it does not hold
     /// gives zeros, so the shares of a table sum to the whole.

@@ -1,6 +1,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use headspan_gguf::Encoding;
 use headspan_simd::panel::Kernel;
 use headspan_simd::{Isa, Target};
 use headspan_tensor::DType;
@@ -15,7 +16,8 @@ pub enum WeightFormat {
     #[default]
     Native,
     /// In 8-bit blocks of 32 with a bf16 scale each, quantised while loading. A linear layer then
-    /// quantises its input too, per token, in the same blocks.
+    /// quantises its input too, per token, in the same blocks. Weights that come in blocks are
+    /// never quantised again.
     Q8,
 }
 
@@ -23,25 +25,34 @@ pub enum WeightFormat {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Activations {
-    /// [`Native`](Self::Native) where the hardware makes that faster, and otherwise f32.
+    /// [`Q8`](Self::Q8) for block weights. For others, [`Native`](Self::Native) where the hardware
+    /// makes that faster, and otherwise f32.
     #[default]
     Auto,
     /// No rounding.
     F32,
     /// bf16, whatever the weights are.
     Bf16,
-    /// bf16 for bf16 weights, and f32 for others.
+    /// bf16 for bf16 weights, bytes for block weights, and f32 for others.
     Native,
+    /// Bytes with a scale per 32 for block weights, and f32 for others.
+    Q8,
 }
 
 impl Activations {
-    /// What [`Auto`](Self::Auto) means on this CPU with `isa`. One rank decides this for all.
+    /// What [`Auto`](Self::Auto) means on this CPU with `isa`, for floating-point weights.
+    /// One rank decides this for all.
     pub fn resolve(self, isa: Isa) -> Self {
         match self {
             Self::Auto if Target::new(isa).is_ok_and(Kernel::bf16_dot_pays) => Self::Native,
             Self::Auto => Self::F32,
             decided => decided,
         }
+    }
+
+    /// Like [`resolve`](Self::resolve), for a model whose weights are mostly in `encoding`.
+    pub fn resolve_for(self, isa: Isa, encoding: Encoding) -> Self {
+        if self == Self::Auto && encoding.is_quantised() { Self::Q8 } else { self.resolve(isa) }
     }
 
     /// Whether this, once [resolved](Self::resolve), means bf16 beside weights of a type.
@@ -74,4 +85,4 @@ macro_rules! names {
 }
 
 names!(WeightFormat, "native and q8", Native: "native", Q8: "q8");
-names!(Activations, "auto, f32, bf16 and native", Auto: "auto", F32: "f32", Bf16: "bf16", Native: "native");
+names!(Activations, "auto, f32, bf16, native and q8", Auto: "auto", F32: "f32", Bf16: "bf16", Native: "native", Q8: "q8");
