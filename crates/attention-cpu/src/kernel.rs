@@ -2,8 +2,8 @@ use std::fmt;
 
 use bytemuck::cast_slice_mut;
 use headspan_attention::{
-    Accumulator, Algorithm, Attention, CacheShape, Error, HostCache, Operand, Order, Output,
-    Problem, Result, Serial, Storage,
+    Accumulator, Algorithm, Attention, CacheShape, Error, ExportedLayer, HostCache, Operand, Order,
+    Output, Problem, Result, Serial, Storage,
 };
 use headspan_simd::{Isa, IsaError, Target};
 use headspan_tensor::{Cpu, DType, SharedSlice, bf16, f16};
@@ -270,7 +270,7 @@ impl Attention for CpuAttention {
         }
         plan.validate()?;
         plan.check_queries(&q, &out)?;
-        cache.check(layer, plan)?;
+        cache.check_stored(layer, plan)?;
         let q = Strided::<f32>::new(q, plan.heads.key_dim);
         let [k, v] = [false, true].map(|values| Cached { cache, problem: plan, layer, values });
         with_type!(cache.shape().dtype, |T| self.run(
@@ -294,5 +294,19 @@ impl Attention for CpuAttention {
 
     fn truncate(&mut self, cache: &mut HostCache, id: usize, keys: usize) {
         cache.truncate(id, keys);
+    }
+
+    fn export_stored<T: Storage<Accumulator = f32>>(
+        &mut self,
+        cache: &HostCache,
+        layer: usize,
+        plan: &Problem,
+        to: ExportedLayer<Cpu, T>,
+    ) -> Result<()> {
+        cache.export_stored(layer, plan, to)
+    }
+
+    fn fork(&mut self, cache: &mut HostCache, from: usize, to: usize, keys: usize) -> usize {
+        cache.fork(from, to, keys)
     }
 }

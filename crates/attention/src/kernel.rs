@@ -1,6 +1,8 @@
-use headspan_tensor::{Cpu, DType, Device};
+use headspan_tensor::{Block, Cpu, DType, Device, Slice};
 
-use crate::{Accumulator, Heads, Operand, Output, Problem, Result, Storage};
+use crate::{
+    Accumulator, ExportedLayer, Heads, Operand, Output, PartialResult, Problem, Result, Storage,
+};
 
 /// What a KV cache holds for each token.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -39,6 +41,11 @@ impl CacheShape {
 /// [`replan`](Self::replan) and [`reserve`](Self::reserve), then for each layer
 /// [`append`](Self::append) and [`attend_cached`](Self::attend_cached). The calls for a layer only
 /// queue work, so that a GPU can record them.
+///
+/// Keys can be shared out: each holder computes a [`PartialResult`], and those are joined and
+/// finished. Where the parts are nodes of the tree in [`streams`](crate::streams) and are joined as
+/// it says, the CPU's flash kernel gives bit for bit its result on all the keys. The provided
+/// methods go through the log-sum-exp, and agree to rounding.
 pub trait Attention<D: Device = Cpu> {
     /// A checked [`Problem`], in whatever form the kernel wants it.
     type Plan: Default;
@@ -92,7 +99,7 @@ pub trait Attention<D: Device = Cpu> {
         v: Operand<D, f32>,
     ) -> Result<()>;
 
-    /// Computes attention on one layer of the cache.
+    /// Computes attention on one layer of the cache, to which the plan's keys have been appended.
     fn attend_cached(
         &mut self,
         cache: &Self::Cache,
@@ -121,5 +128,86 @@ pub trait Attention<D: Device = Cpu> {
         let mut plan = Self::Plan::default();
         self.replan(problem, &mut plan)?;
         Ok(plan)
+    }
+
+    /// Like [`attend`](Self::attend), but stops before the softmax's division.
+    fn attend_partial<Q: Storage, K: Storage<Accumulator = Q::Accumulator>>(
+        &mut self,
+        plan: &Self::Plan,
+        q: Operand<D, Q>,
+        k: Operand<D, K>,
+        v: Operand<D, K>,
+        out: &mut PartialResult<D, Q::Accumulator>,
+    ) -> Result<()> {
+        self.attend(plan, q, k, v, out.as_output()?)
+    }
+
+    /// Like [`attend_cached`](Self::attend_cached), but stops before the softmax's division.
+    fn attend_cached_partial(
+        &mut self,
+        cache: &Self::Cache,
+        layer: usize,
+        plan: &Self::Plan,
+        q: Operand<D, f32>,
+        out: &mut PartialResult<D, f32>,
+    ) -> Result<()> {
+        self.attend_cached(cache, layer, plan, q, out.as_output()?)
+    }
+
+    /// Joins the same queries' partial result on other keys into `partial`. Where one side of a
+    /// row saw no key, the row is exactly the other side's.
+    fn join_partials<A: Accumulator>(
+        &mut self,
+        partial: &mut PartialResult<D, A>,
+        other: &PartialResult<D, A>,
+    ) -> Result<()> {
+        partial.check_joined(other)?;
+        self.merge::<A>(partial.values, partial.max, other.values, other.max)
+    }
+
+    /// Divides a partial result by its sums, into an output of the same order.
+    fn finish_partial<A: Accumulator>(
+        &mut self,
+        partial: &PartialResult<D, A>,
+        out: Output<D, A>,
+    ) -> Result<()> {
+        partial.check_finished(&out)?;
+        self.device().copy::<A>(partial.values, out.values, Block::run(partial.values.len()))?;
+        if let Some(log_sum_exp) = out.log_sum_exp {
+            self.device().copy::<A>(partial.max, log_sum_exp, Block::run(partial.max.len()))?;
+        }
+        Ok(())
+    }
+
+    /// Copies the plan's keys and values out of one layer as the cache stores them, i8 with its
+    /// scales. [`CacheShape::exported`] makes operands of the copy, on which
+    /// [`attend_partial`](Self::attend_partial) gives what
+    /// [`attend_cached_partial`](Self::attend_cached_partial) gives on the cache.
+    fn export_stored<T: Storage<Accumulator = f32>>(
+        &mut self,
+        cache: &Self::Cache,
+        layer: usize,
+        plan: &Self::Plan,
+        to: ExportedLayer<D, T>,
+    ) -> Result<()> {
+        if T::DTYPE.is_float() {
+            let [k, v] = to.rows;
+            return self.export::<T>(cache, layer, plan, k, v);
+        }
+        let [k, v] = to.rows.each_ref().map(|rows| self.device().zeros::<f32>(rows.len()));
+        let (mut k, mut v) = (k?, v?);
+        self.export::<f32>(cache, layer, plan, &mut k, &mut v)?;
+        to.quantise(self.device(), [&k, &v])
+    }
+
+    /// Replaces sequence `to` by at most the first `keys` that `from` holds here, without copying
+    /// them. Later changes to either leave the other as it was.
+    ///
+    /// Returns the keys that `to` now holds, and the caller computes the rest. The provided method
+    /// shares none.
+    fn fork(&mut self, cache: &mut Self::Cache, from: usize, to: usize, keys: usize) -> usize {
+        let _ = (from, keys);
+        self.truncate(cache, to, 0);
+        0
     }
 }

@@ -1,16 +1,18 @@
 //! The KV cache of the kernels that run on the host.
 
+mod export;
+mod pool;
 mod rows;
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use headspan_tensor::{Cpu, DType, Pages, SharedSlice};
+use headspan_tensor::{Cpu, DType};
 
-use crate::{CacheShape, Error, Heads, Operand, Problem, Result, Storage};
+use self::pool::{Page, Pool};
+use crate::{CacheShape, Error, Heads, Operand, Problem, Result, Sequence};
 
-/// The most freed pages that are kept for the next prompt, which then has no faults to take.
-const SPARE_BYTES: usize = 256 << 20;
 /// Fewer rows than this are appended faster than another thread could be told about them.
 const PARALLEL_ROWS: usize = 8;
 
@@ -18,6 +20,7 @@ const PARALLEL_ROWS: usize = 8;
 ///
 /// A sequence grows by *pages* of [`PAGE`](Self::PAGE) tokens, so nothing is ever moved. A page is
 /// one *slab* per layer and head: its keys, then its values, then the scales of each if it has any.
+/// A [fork](Self::fork) shares pages, and whoever writes to a shared one first gets a copy.
 #[derive(Debug)]
 pub struct HostCache {
     cpu: Cpu,
@@ -25,13 +28,22 @@ pub struct HostCache {
     /// Where each part of a slab ends, in words.
     ends: [usize; 4],
     sequences: HashMap<usize, Held>,
-    spare: Vec<Pages>,
+    pool: Pool,
 }
 
 #[derive(Debug, Default)]
 struct Held {
+    /// The keys that there is room for.
     keys: usize,
-    pages: Vec<Pages>,
+    /// For each layer, how many of them have been appended.
+    stored: Vec<usize>,
+    pages: Vec<Page>,
+}
+
+impl Held {
+    fn forget_from(&mut self, key: usize) {
+        self.stored.iter_mut().for_each(|stored| *stored = key.min(*stored));
+    }
 }
 
 /// One slab of a [`HostCache`]: [`HostCache::PAGE`] dense rows, of which the later may be stale.
@@ -68,7 +80,8 @@ impl HostCache {
             end += words;
             end
         });
-        Ok(Self { cpu, shape, ends, sequences: HashMap::new(), spare: Vec::new() })
+        let pool = Pool::new(shape.layers.saturating_mul(shape.heads.kv).saturating_mul(ends[3]));
+        Ok(Self { cpu, shape, ends, sequences: HashMap::new(), pool })
     }
 
     /// What it holds for each token.
@@ -76,23 +89,26 @@ impl HostCache {
         self.shape
     }
 
-    /// The bytes that its sequences' pages take once they are full.
+    /// The bytes that its sequences' pages take once they are full. A shared page counts once.
     pub fn bytes(&self) -> usize {
-        let pages: usize = self.sequences.values().map(|held| held.pages.len()).sum();
-        pages * Self::PAGE * self.shape.bytes_per_token()
+        self.pool.in_use() * Self::PAGE * self.shape.bytes_per_token()
     }
 
     /// See [`Attention::reserve`](crate::Attention::reserve).
     pub fn reserve(&mut self, problem: &Problem) -> Result<()> {
-        let words = (self.shape.layers * self.shape.heads.kv).saturating_mul(self.ends[3]);
         for sequence in &problem.sequences {
-            let held = self.sequences.entry(sequence.id).or_default();
-            let past = sequence.keys.count_below(sequence.past());
-            Error::check_eq("the number of cached keys", held.keys.min(past), past)?;
-            while held.pages.len() * Self::PAGE < sequence.keys.len() {
-                held.pages.push(self.spare.pop().map_or_else(|| Pages::new(words), Ok)?);
+            let (held, new) = (self.sequences.entry(sequence.id).or_default(), new_keys(sequence));
+            Error::check_eq("the number of cached keys", held.keys.min(new.start), new.start)?;
+            while held.pages.len() * Self::PAGE < new.end {
+                held.pages.push(self.pool.take()?);
             }
-            held.keys = sequence.keys.len();
+            // Copying now keeps a lack of memory out of the step itself.
+            for page in &mut held.pages[pages_of(&new)] {
+                self.pool.writable(page)?;
+            }
+            held.keys = new.end;
+            held.stored.resize(self.shape.layers, 0);
+            held.forget_from(new.start);
         }
         Ok(())
     }
@@ -101,11 +117,27 @@ impl HostCache {
     pub fn truncate(&mut self, id: usize, keys: usize) {
         let Some(held) = self.sequences.get_mut(&id) else { return };
         held.keys = held.keys.min(keys);
-        self.spare.extend(held.pages.drain(held.keys.div_ceil(Self::PAGE)..));
-        self.spare.truncate(SPARE_BYTES / (Self::PAGE * self.shape.bytes_per_token()).max(1));
+        held.forget_from(keys);
+        held.pages.drain(held.keys.div_ceil(Self::PAGE)..).for_each(|page| self.pool.release(page));
         if held.keys == 0 {
             self.sequences.remove(&id);
         }
+    }
+
+    /// See [`Attention::fork`](crate::Attention::fork). It shares the keys that every layer holds.
+    pub fn fork(&mut self, from: usize, to: usize, keys: usize) -> usize {
+        let shared = self.sequences.get(&from).map_or_else(Held::default, |held| {
+            let keys =
+                held.stored.iter().fold(held.keys.min(keys), |keys, &stored| keys.min(stored));
+            let pages = held.pages[..keys.div_ceil(Self::PAGE)].to_vec();
+            Held { keys, stored: vec![keys; self.shape.layers], pages }
+        });
+        let keys = shared.keys;
+        self.truncate(to, 0);
+        if keys > 0 {
+            self.sequences.insert(to, shared);
+        }
+        keys
     }
 
     /// Fails unless this layer holds, or has room reserved for, the problem's keys.
@@ -120,6 +152,16 @@ impl HostCache {
             let held = self.sequences.get(&sequence.id).map_or(0, |held| held.keys);
             let keys = sequence.keys.len();
             Error::check_eq("the number of cached keys", held.min(keys), keys)
+        })
+    }
+
+    /// Fails unless the problem's keys have all been appended to this layer.
+    pub fn check_stored(&self, layer: usize, problem: &Problem) -> Result<()> {
+        self.check(layer, problem)?;
+        problem.sequences.iter().try_for_each(|sequence| {
+            let stored = self.sequences.get(&sequence.id).and_then(|held| held.stored.get(layer));
+            let (stored, keys) = (stored.copied().unwrap_or(0), sequence.keys.len());
+            Error::check_eq("the number of keys appended to this layer", stored.min(keys), keys)
         })
     }
 
@@ -157,12 +199,13 @@ impl HostCache {
         problem.check_appended(&k, &v)?;
         let (shape, ends, alone) = (self.shape, self.ends, Cpu::single_threaded());
         let Heads { kv, key_dim, value_dim, .. } = shape.heads;
-        for (sequence, queries, keys) in problem.placed() {
+        for (sequence, queries, _) in problem.placed() {
             let Some(held) = self.sequences.get_mut(&sequence.id) else { continue };
-            let first_new = sequence.keys.count_below(sequence.past());
-            for (number, page) in held.pages.iter_mut().enumerate().skip(first_new / Self::PAGE) {
-                let new =
-                    first_new.max(number * Self::PAGE)..keys.len.min((number + 1) * Self::PAGE);
+            let all_new = new_keys(sequence);
+            for number in pages_of(&all_new) {
+                let page = self.pool.writable(&mut held.pages[number])?;
+                let new = all_new.start.max(number * Self::PAGE)
+                    ..all_new.end.min((number + 1) * Self::PAGE);
                 let start = layer * kv * ends[3];
                 let cpu = if new.len() < PARALLEL_ROWS { &alone } else { &self.cpu };
                 cpu.for_each_chunk(&mut page[start..][..kv * ends[3]], ends[3], |head, slab| {
@@ -188,64 +231,25 @@ impl HostCache {
                     }
                 });
             }
+            // Keys that follow a hole do not count.
+            if let Some(stored) = held.stored.get_mut(layer).filter(|end| **end >= all_new.start) {
+                *stored = all_new.end.max(*stored);
+            }
         }
         Ok(())
     }
+}
 
-    /// See [`Attention::export`](crate::Attention::export).
-    pub fn export<T: Storage<Accumulator = f32>>(
-        &self,
-        layer: usize,
-        problem: &Problem,
-        k: &mut [T],
-        v: &mut [T],
-    ) -> Result<()> {
-        use headspan_tensor::Error as Device;
-        self.check(layer, problem)?;
-        if !T::DTYPE.is_float() {
-            return Err(Error::Type { role: "exported keys and values", dtype: T::DTYPE });
-        }
-        let Heads { kv, key_dim, value_dim, .. } = self.shape.heads;
-        Device::check_len("the exported keys", k.len(), problem.keys() * kv * key_dim)?;
-        Device::check_len("the exported values", v.len(), problem.keys() * kv * value_dim)?;
-        self.export_bytes(layer, problem, T::DTYPE, cast_slice_mut(k), cast_slice_mut(v));
-        Ok(())
-    }
+/// The indices of the keys that a step adds.
+fn new_keys(sequence: &Sequence) -> Range<usize> {
+    sequence.keys.count_below(sequence.past())..sequence.keys.len()
+}
 
-    fn export_bytes(
-        &self,
-        layer: usize,
-        problem: &Problem,
-        dtype: DType,
-        k: &mut [u8],
-        v: &mut [u8],
-    ) {
-        let Heads { kv, key_dim, value_dim, .. } = self.shape.heads;
-        let (k, v) = (SharedSlice::new(k), SharedSlice::new(v));
-        for (sequence, _, keys) in problem.placed() {
-            self.cpu.for_each(keys.len.div_ceil(Self::PAGE) * kv, |task| {
-                let (number, head) = (task / kv, task % kv);
-                let page = self.page::<u8>(sequence.id, layer, head, number);
-                for (to, dim, stored, scales) in [
-                    (&k, key_dim, page.keys, page.key_scales),
-                    (&v, value_dim, page.values, page.value_scales),
-                ] {
-                    for key in number * Self::PAGE..keys.len.min((number + 1) * Self::PAGE) {
-                        let start = ((keys.first + key) * kv + head) * dim * dtype.size();
-                        // SAFETY: this row is of one key and head, which no other task has.
-                        let to = unsafe { to.part(start..start + dim * dtype.size()) };
-                        rows::convert(
-                            self.shape.dtype,
-                            row(stored, key),
-                            row(scales, key),
-                            dtype,
-                            to,
-                        );
-                    }
-                }
-            });
-        }
+fn pages_of(keys: &Range<usize>) -> Range<usize> {
+    if keys.is_empty() {
+        return 0..0;
     }
+    keys.start / HostCache::PAGE..keys.end.div_ceil(HostCache::PAGE)
 }
 
 /// The row of a slab's part that holds this key.
