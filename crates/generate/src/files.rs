@@ -32,6 +32,7 @@ struct GenerationConfig {
     /// Some files say -1 for all.
     top_k: Option<i64>,
     top_p: Option<f32>,
+    min_p: Option<f32>,
     repetition_penalty: Option<f32>,
 }
 
@@ -81,6 +82,7 @@ impl TextFiles {
                 temperature: defaults.temperature,
                 top_k: top_k.and_then(|k| k.try_into().ok()),
                 top_p: defaults.top_p,
+                min_p: defaults.min_p,
             },
         })
     }

@@ -5,13 +5,11 @@ use std::hash::{BuildHasher, RandomState};
 use std::mem;
 use std::time::{Duration, Instant};
 
-use rand::SeedableRng;
-use rand::rngs::SmallRng;
 use serde::Serialize;
 
-use crate::sampling::Sampler;
+use crate::sampling::{Noise, Sampler};
 use crate::stream::{Decoder, StopFilter};
-use crate::{Error, Feed, Generator, Model, Options, Tokenizer};
+use crate::{Error, Feed, Generator, Model, Options, Tokenizer, Wanted};
 
 /// Why a reply ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -102,7 +100,7 @@ struct Draft {
     prompt: usize,
     reply: Reply,
     max_tokens: usize,
-    rng: SmallRng,
+    noise: Noise,
     decoder: Decoder,
     stop_filter: StopFilter,
 }
@@ -128,10 +126,10 @@ impl<'a, M: Model> Generation<'a, M> {
         }
 
         let seed = options.seed.unwrap_or_else(|| RandomState::new().hash_one(0));
-        let mut streams = HashMap::new();
+        let mut copies = HashMap::new();
         let mut waiting = VecDeque::new();
         for (index, prompt) in prompts.iter().enumerate() {
-            let stream = streams.entry(prompt).or_insert_with(|| SmallRng::seed_from_u64(seed));
+            let copy = *copies.entry(prompt).and_modify(|copy| *copy += 1).or_insert(0);
             // The last token of a reply is never fed, so it needs no place.
             let room = limits.context - prompt.len() + 1;
             let decoder = files.tokenizer.as_ref().map(|t| Decoder::after(prompt, t));
@@ -139,7 +137,7 @@ impl<'a, M: Model> Generation<'a, M> {
                 prompt: index,
                 reply: Reply::to(prompt.clone()),
                 max_tokens: options.max_tokens.map_or(room, |max| max.min(room)),
-                rng: SmallRng::from_rng(stream),
+                noise: Noise::new(seed, copy),
                 decoder: decoder.transpose()?.unwrap_or_default(),
                 stop_filter: StopFilter::default(),
             });
@@ -196,7 +194,9 @@ impl<'a, M: Model> Generation<'a, M> {
             return Ok(());
         }
         let start = Instant::now();
-        let candidates = self.generator.model.feed(&feeds, self.rules.sampler.wanted)?;
+        let sampler = self.rules.sampler;
+        let candidates =
+            self.generator.model.feed(&feeds, Wanted::new(sampler.below, sampler.top_k))?;
         for feed in &feeds {
             self.generator.cached[feed.sequence].extend(feed.tokens);
         }
@@ -204,8 +204,9 @@ impl<'a, M: Model> Generation<'a, M> {
         let mut candidates = candidates.into_iter();
         for (sequence, place) in self.running.iter_mut().enumerate() {
             let Some(draft) = place else { continue };
+            let position = draft.reply.prompt_tokens.len() + draft.reply.tokens.len();
             let id =
-                self.rules.sampler.pick(candidates.next().unwrap_or_default(), &mut draft.rng)?;
+                sampler.pick(candidates.next().into_iter().flatten(), draft.noise, position)?;
             let tokenizer = self.generator.files.tokenizer.as_ref();
             let (text, ended) = draft.push(id, start.elapsed(), &self.rules, tokenizer)?;
             self.events.push_back(Event::Token { prompt: draft.prompt, id, text });

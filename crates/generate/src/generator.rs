@@ -32,7 +32,7 @@ pub struct Options {
     /// How tokens are chosen.
     pub sampling: Sampling,
     /// Makes sampling repeat. A prompt's reply does not depend on the other prompts of its batch,
-    /// except that copies of one prompt are sampled independently. Another release may draw others.
+    /// except that copies of one prompt are sampled independently. Every CPU draws the same.
     pub seed: Option<u64>,
     /// A reply ends just before the first of these.
     pub stop: Vec<String>,

@@ -1,16 +1,15 @@
-//! Choosing the next token: temperature, then top-k, then top-p, in the order of `transformers`.
+//! Choosing the next token: temperature, then min-p, top-k and top-p, in the order of vLLM.
 
-use std::cmp::Ordering;
+mod cut;
+mod noise;
 
-use rand::Rng;
+use std::ops::RangeInclusive;
 
-use crate::{Candidate, Error, TextFiles, Wanted};
-
-/// So few candidates are sorted as quickly as they are bisected.
-const SORTED: usize = 64;
+use crate::{Candidate, Error, TextFiles};
+pub(crate) use noise::Noise;
 
 /// How to choose tokens. What is `None` comes from the model's `generation_config.json`, and a
-/// model that is greedy by default samples once any of these is set.
+/// model that is greedy by default samples once the temperature or a cut-off is set.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
@@ -20,13 +19,20 @@ pub struct Sampling {
     pub top_k: Option<usize>,
     /// Keeps the fewest of the likeliest tokens whose probabilities reach this. 1 keeps all.
     pub top_p: Option<f32>,
+    /// Keeps the tokens that have this part of the likeliest's probability. 0 keeps all.
+    pub min_p: Option<f32>,
 }
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Sampler {
     temperature: f32,
     top_p: f32,
-    pub(crate) wanted: Wanted,
+    /// The logarithm of min-p.
+    floor: f32,
+    /// How many of the likeliest tokens can be chosen, unless all can.
+    pub(crate) top_k: Option<usize>,
+    /// Only ids below this have text.
+    pub(crate) below: usize,
 }
 
 impl Sampler {
@@ -34,137 +40,89 @@ impl Sampler {
         let temperature = asked.temperature.or(files.sampling.temperature).unwrap_or(1.0);
         let top_k = asked.top_k.or(files.sampling.top_k).unwrap_or(0);
         let top_p = asked.top_p.or(files.sampling.top_p).unwrap_or(1.0);
-        let wrong = |option, expected, value: f32| {
-            Err(Error::Option { option, expected, value: value.to_string() })
+        let min_p = asked.min_p.or(files.sampling.min_p).unwrap_or(0.0);
+        check("the temperature", temperature, 0.0..=f32::MAX, "0 or more")?;
+        check("top-p", top_p, 0.0..=1.0, "from 0 to 1")?;
+        check("min-p", min_p, 0.0..=1.0, "from 0 to 1")?;
+        let asks_to_sample =
+            asked.top_k.is_some() || asked.temperature.or(asked.top_p).or(asked.min_p).is_some();
+        let greedy = temperature == 0.0 || !(files.samples || asks_to_sample);
+        let top_k = if greedy { Some(1) } else { Some(top_k).filter(|k| (1..below).contains(k)) };
+        Ok(Self { temperature, top_p, floor: libm::logf(min_p), top_k, below })
+    }
+
+    /// The token at `position` of a sequence. The result is the same for any list of candidates
+    /// that holds the [`top_k`](Self::top_k).
+    pub(crate) fn pick(
+        &self,
+        candidates: impl Iterator<Item = Candidate>,
+        noise: Noise,
+        position: usize,
+    ) -> Result<u32, Error> {
+        let mut has_nan = false;
+        let candidates = candidates
+            .filter(|candidate| (candidate.id as usize) < self.below)
+            .inspect(|candidate| has_nan |= candidate.logit.is_nan());
+        let mut from = match self.top_k {
+            Some(k) => cut::top_k(candidates, k),
+            None => candidates.collect(),
         };
-        if !(0.0..f32::INFINITY).contains(&temperature) {
-            return wrong("the temperature", "0 or more", temperature);
+        let best = from.iter().copied().min_by(cut::likeliest_first);
+        let best =
+            best.filter(|best| best.logit.is_finite() && !has_nan).ok_or(Error::NotFinite)?;
+        if self.top_k == Some(1) {
+            return Ok(best.id);
         }
-        if !(0.0..=1.0).contains(&top_p) {
-            return wrong("top-p", "from 0 to 1", top_p);
-        }
-        let greedy = temperature == 0.0 || !files.samples && asked == Sampling::default();
-        let top = if greedy { Some(1) } else { Some(top_k).filter(|k| (1..below).contains(k)) };
-        Ok(Self { temperature, top_p, wanted: Wanted { below, top } })
-    }
-
-    pub(crate) fn pick(&self, mut from: Vec<Candidate>, rng: &mut impl Rng) -> Result<u32, Error> {
-        from.retain(|candidate| (candidate.id as usize) < self.wanted.below);
-        let best = from.iter().copied().min_by(likeliest_first).ok_or(Error::NotFinite)?;
-        if !best.logit.is_finite() || from.iter().any(|candidate| candidate.logit.is_nan()) {
-            return Err(Error::NotFinite);
-        }
-        match self.wanted.top {
-            Some(1) => return Ok(best.id),
-            Some(k) => keep_top(&mut from, k),
-            None => {}
-        }
-        // From here on, `logit` holds a probability relative to the best.
-        for candidate in &mut from {
-            candidate.logit = ((candidate.logit - best.logit) / self.temperature).exp();
-        }
+        from.retain_mut(|candidate| {
+            candidate.logit = (candidate.logit - best.logit) / self.temperature;
+            candidate.logit >= self.floor
+        });
         if self.top_p < 1.0 {
-            keep_nucleus(&mut from, self.top_p.into());
+            cut::keep_nucleus(&mut from, self.top_p);
         }
-        let chosen = reaching(&from, rng.random::<f64>() * mass(&from));
-        Ok(from.get(chosen).unwrap_or(&best).id)
+        Ok(noise.draw(position, &from).unwrap_or(best.id))
     }
 }
 
-/// Ties go to the lower id, so the result does not depend on the order that a model lists them in.
-fn likeliest_first(a: &Candidate, b: &Candidate) -> Ordering {
-    b.logit.total_cmp(&a.logit).then(a.id.cmp(&b.id))
-}
-
-fn keep_top(candidates: &mut Vec<Candidate>, k: usize) {
-    if k < candidates.len() {
-        candidates.select_nth_unstable_by(k, likeliest_first);
-        candidates.truncate(k);
-    }
-    candidates.sort_unstable_by(likeliest_first);
-}
-
-/// Keeps the fewest of the likeliest that have `top_p` of the weight. Sorting all would take far
-/// longer than bisecting for the last of them.
-fn keep_nucleus(weighted: &mut Vec<Candidate>, top_p: f64) {
-    let total = mass(weighted);
-    // Tokens this unlikely cannot outweigh the part that is cut, even all together.
-    let negligible = (1.0 - top_p) * total / weighted.len() as f64;
-    weighted.retain(|candidate| f64::from(candidate.logit) >= negligible);
-    let mut lacking = top_p * total;
-    // All before `start` are in the nucleus, and none from `end` on.
-    let (mut start, mut end) = (0, weighted.len());
-    while end - start > SORTED {
-        let middle = start.midpoint(end);
-        weighted[start..end].select_nth_unstable_by(middle - start, likeliest_first);
-        match mass(&weighted[start..middle]) {
-            likelier if likelier < lacking => (start, lacking) = (middle, lacking - likelier),
-            _ => end = middle,
-        }
-    }
-    weighted[start..end].sort_unstable_by(likeliest_first);
-    weighted.truncate(end.min(start + reaching(&weighted[start..end], lacking) + 1));
-}
-
-fn mass(weighted: &[Candidate]) -> f64 {
-    weighted.iter().map(|candidate| f64::from(candidate.logit)).sum()
-}
-
-/// The index at which the running sum of the weights reaches `target`.
-fn reaching(weighted: &[Candidate], target: f64) -> usize {
-    let mut sum = 0.0;
-    let short = |candidate: &&Candidate| {
-        sum += f64::from(candidate.logit);
-        sum < target
-    };
-    weighted.iter().take_while(short).count()
+/// Fails unless an option's `value` is in its `range`, which `expected` puts in words.
+fn check(
+    option: &'static str,
+    value: f32,
+    range: RangeInclusive<f32>,
+    expected: &'static str,
+) -> Result<(), Error> {
+    let wrong = || Error::Option { option, expected, value: value.to_string() };
+    range.contains(&value).then_some(()).ok_or_else(wrong)
 }
 
 #[cfg(test)]
 mod tests {
-    use rand::SeedableRng;
-    use rand::rngs::SmallRng;
-
     use super::*;
-
-    #[test]
-    fn the_nucleus_is_the_one_that_a_sort_finds() {
-        let mut rng = SmallRng::seed_from_u64(1);
-        for top_p in [0.0, 0.01, 0.5, 0.95, 0.9999] {
-            // Few distinct weights, so that there are ties and every sum is exact.
-            let weight = |id| Candidate { id, logit: rng.random_range(0..9u8).into() };
-            let mut sorted: Vec<_> = (0..3000).map(weight).collect();
-            let mut nucleus = sorted.clone();
-            keep_nucleus(&mut nucleus, top_p);
-            nucleus.sort_by(likeliest_first);
-            sorted.sort_by(likeliest_first);
-            assert_eq!(nucleus, sorted[..=reaching(&sorted, top_p * mass(&sorted))]);
-        }
-    }
 
     #[test]
     fn tokens_are_drawn_with_the_probabilities_that_the_options_leave() {
         const DRAWS: usize = 10_000;
-        let candidates: Vec<_> = (0..)
+        let candidates = (0..)
             .zip([0.1f32, 0.4, 0.2, 0.3, 0.0])
-            .map(|(id, probability)| Candidate { id, logit: probability.ln() })
-            .collect();
-        for (temperature, top_k, top_p, weights) in [
-            (1.0, 0, 1.0, [1, 4, 2, 3, 0]),
-            (0.5, 0, 1.0, [1, 16, 4, 9, 0]),
-            (0.0, 0, 1.0, [0, 1, 0, 0, 0]),
-            (1.0, 3, 1.0, [0, 4, 2, 3, 0]),
-            (1.0, 0, 0.75, [0, 4, 2, 3, 0]),
-            (1.0, 3, 0.75, [0, 4, 0, 3, 0]),
-            (1.0, 0, 0.0, [0, 1, 0, 0, 0]),
+            .map(|(id, probability)| Candidate { id, logit: probability.ln() });
+        for (temperature, top_k, top_p, min_p, weights) in [
+            (1.0, 0, 1.0, 0.0, [1, 4, 2, 3, 0]),
+            (0.5, 0, 1.0, 0.0, [1, 16, 4, 9, 0]),
+            (0.0, 0, 1.0, 0.0, [0, 1, 0, 0, 0]),
+            (1.0, 3, 1.0, 0.0, [0, 4, 2, 3, 0]),
+            (1.0, 0, 0.75, 0.0, [0, 4, 2, 3, 0]),
+            (1.0, 3, 0.75, 0.0, [0, 4, 0, 3, 0]),
+            (1.0, 0, 0.0, 0.0, [0, 1, 0, 0, 0]),
+            (1.0, 0, 1.0, 0.4, [0, 4, 2, 3, 0]),
+            (0.5, 0, 1.0, 0.4, [0, 16, 0, 9, 0]),
         ] {
-            let asked =
-                Sampling { temperature: Some(temperature), top_k: Some(top_k), top_p: Some(top_p) };
+            let mut asked = Sampling { top_k: Some(top_k), ..Sampling::default() };
+            [asked.temperature, asked.top_p, asked.min_p] = [temperature, top_p, min_p].map(Some);
             let sampler = Sampler::new(asked, &TextFiles::default(), 5).unwrap();
-            let mut rng = SmallRng::seed_from_u64(1);
             let mut counts = [0; 5];
-            for _ in 0..DRAWS {
-                counts[sampler.pick(candidates.clone(), &mut rng).unwrap() as usize] += 1;
+            for position in 0..DRAWS {
+                let id = sampler.pick(candidates.clone(), Noise::new(1, 0), position).unwrap();
+                counts[id as usize] += 1;
             }
             for (count, weight) in counts.into_iter().zip(weights) {
                 let expected = f64::from(weight) / f64::from(weights.iter().sum::<i32>());
