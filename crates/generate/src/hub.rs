@@ -10,15 +10,28 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod cache;
 mod client;
 mod download;
+mod environment;
+mod error;
+mod http;
+mod names;
+mod proxy;
+mod retry;
 mod snapshot;
+mod stream;
 
 use std::path::PathBuf;
 use std::time::Duration;
-use std::{env, fmt, fs, io};
+use std::{env, fmt};
 
-use snapshot::{CONFIG, Repository, Snapshot, TEXT_FILES};
+use environment::FoundToken;
+pub use error::HubError;
+use proxy::Proxies;
+use retry::Patience;
+use snapshot::{CONFIG, Repository, Snapshot, TEXT_FILES, TOKENIZER};
+pub use stream::FileStream;
 
 /// Where models come from, and where they are kept.
 #[derive(Clone)]
@@ -34,6 +47,8 @@ pub struct Hub {
     pub offline: bool,
     /// The longest silence from the server: `HF_HUB_DOWNLOAD_TIMEOUT`, or 30 seconds.
     pub timeout: Duration,
+    found_token: Option<FoundToken>,
+    proxies: Proxies,
 }
 
 /// How far the download of one file has come.
@@ -48,70 +63,10 @@ pub struct Progress<'a> {
     pub total: u64,
 }
 
-/// Why a model could not be fetched.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum HubError {
-    /// A name cannot be a repository's, a revision's or a file's.
-    #[error("`{0}` is not a valid name on the hub")]
-    Name(String),
-    /// A file is needed, and downloads are off.
-    #[error("{0} is not in the cache, or not all of it, and HF_HUB_OFFLINE is set")]
-    Offline(String),
-    /// The repository, the revision or a necessary file does not exist.
-    #[error("the hub has no {0}")]
-    NotFound(String),
-    /// The server refused.
-    #[error(
-        "{url} was refused with status {status}: check the model's name, \
-        and set HF_TOKEN if it is private or gated"
-    )]
-    Denied {
-        /// What was asked for.
-        url: String,
-        /// 401 or 403.
-        status: u16,
-    },
-    /// The server could not be reached, failed, or sent something else.
-    #[error("cannot download {url}: {reason}")]
-    Network {
-        /// What was asked for.
-        url: String,
-        /// What went wrong.
-        reason: String,
-    },
-    /// The cache could not be written or read.
-    #[error("cannot use {}: {cause}", path.display())]
-    Cache {
-        /// The file.
-        path: PathBuf,
-        /// What the system said.
-        cause: io::Error,
-    },
-}
-
 impl Hub {
     /// The hub that the environment describes. Set the fields for another.
     pub fn from_env() -> Self {
-        let var = |name| env::var(name).ok().filter(|value| !value.is_empty());
-        let user = env::home_dir().unwrap_or_default();
-        let path = |name| {
-            var(name).map(|path| path.strip_prefix("~/").map_or((&path).into(), |p| user.join(p)))
-        };
-        let caches = path("XDG_CACHE_HOME").unwrap_or(user.join(".cache"));
-        let home = path("HF_HOME").unwrap_or(caches.join("huggingface"));
-        let saved_token =
-            || fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or(home.join("token")));
-        let token = var("HF_TOKEN").or_else(|| saved_token().ok());
-        let is_on = |value: String| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase());
-        let seconds = var("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok());
-        Self {
-            endpoint: var("HF_ENDPOINT").unwrap_or("https://huggingface.co".into()),
-            cache: path("HF_HUB_CACHE").unwrap_or(home.join("hub")),
-            token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
-            offline: var("HF_HUB_OFFLINE").is_some_and(is_on),
-            timeout: Duration::from_secs(seconds.unwrap_or(30u32).max(1).into()),
-        }
+        environment::read(&|name| env::var(name).ok())
     }
 
     /// Gives the folder of a model's configuration, tokenizer and safetensors weights, after
@@ -123,8 +78,8 @@ impl Hub {
         progress: &mut dyn FnMut(Progress<'_>),
     ) -> Result<PathBuf, HubError> {
         let repository = Repository::new(self, name)?;
-        let Some(cached) = repository.cached(revision)?.filter(Snapshot::has_weights) else {
-            let snapshot = repository.ask(revision)?;
+        let Some(cached) = repository.cached(revision)?.filter(Snapshot::has_model) else {
+            let snapshot = repository.ask(revision, CONFIG, Patience::Full)?;
             snapshot.require(CONFIG, progress)?;
             // The weights come last, so a snapshot of ours that has them is whole.
             snapshot.fetch_text_files(progress)?;
@@ -134,7 +89,8 @@ impl Hub {
         };
         // Another program may have fetched the model without asking for every optional file.
         if !self.offline && !TEXT_FILES.iter().all(|file| cached.knows(file)) {
-            let same = repository.ask(&cached.commit);
+            let patience = if cached.has(TOKENIZER) { Patience::Brief } else { Patience::Full };
+            let same = repository.ask(&cached.commit, CONFIG, patience);
             if let Err(error) = same.and_then(|same| same.fetch_text_files(progress)) {
                 tracing::warn!(
                     "using the cache as it is, which HF_HUB_OFFLINE=1 does at once: {error}"
@@ -148,14 +104,79 @@ impl Hub {
     /// can refuse a model before it fetches the weights.
     pub fn fetch_config(&self, name: &str, revision: &str) -> Result<PathBuf, HubError> {
         let repository = Repository::new(self, name)?;
-        let snapshot = match repository.cached(revision)? {
-            Some(cached) if cached.has_weights() => cached,
+        let snapshot = match repository.cached(revision)?.filter(|cached| cached.has(CONFIG)) {
+            Some(cached) if cached.has_model() => cached,
             // A configuration that was refused may have been mended since.
-            cached => repository.ask(revision).or_else(|error| cached.ok_or(error))?,
+            Some(cached) => repository.ask(revision, CONFIG, Patience::Brief).unwrap_or(cached),
+            None => repository.ask(revision, CONFIG, Patience::Full)?,
         };
         snapshot.require(CONFIG, &mut |_| ())?;
         snapshot.record_as(revision)?;
         Ok(snapshot.folder().join(CONFIG))
+    }
+
+    /// Gives a folder that holds these files of a repository, all from one commit, after
+    /// downloading what the cache lacks.
+    ///
+    /// ```no_run
+    /// let (hub, name) = (headspan_generate::hub::Hub::from_env(), "Qwen/Qwen3-0.6B-GGUF");
+    /// let mut files = hub.list_files(name, "main")?;
+    /// files.retain(|file| file.ends_with("Q8_0.gguf"));
+    /// let folder = hub.fetch_files(name, "main", &files, &mut |_progress| ())?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn fetch_files(
+        &self,
+        name: &str,
+        revision: &str,
+        files: &[impl AsRef<str>],
+        progress: &mut dyn FnMut(Progress<'_>),
+    ) -> Result<PathBuf, HubError> {
+        let files: Vec<&str> = files.iter().map(AsRef::as_ref).collect();
+        files.iter().try_for_each(|file| names::check_file(file))?;
+        let first = files.first().ok_or_else(|| HubError::Name(String::new()))?;
+        let repository = Repository::new(self, name)?;
+        if let Some(cached) = repository.cached(revision)?
+            && files.iter().all(|file| cached.has(file))
+        {
+            return Ok(cached.folder());
+        }
+        let snapshot = repository.ask(revision, first, Patience::Full)?;
+        files.iter().try_for_each(|file| snapshot.require(file, progress))?;
+        snapshot.record_as(revision)?;
+        Ok(snapshot.folder())
+    }
+
+    /// Asks the hub for the paths of a repository's files, in order.
+    pub fn list_files(&self, name: &str, revision: &str) -> Result<Vec<String>, HubError> {
+        names::check(revision)?;
+        Repository::new(self, name)?.client()?.list(revision, Patience::Full)
+    }
+
+    /// The paths of those files of a repository that the cache holds, in order, with no request.
+    pub fn cached_files(&self, name: &str, revision: &str) -> Result<Vec<String>, HubError> {
+        let repository = Repository::new(self, name)?;
+        Ok(repository.cached(revision)?.map_or_else(Vec::new, |cached| cached.files()))
+    }
+
+    /// Opens a file to read its start, from the cache or else from the hub. What is not read is not
+    /// downloaded, and nothing is stored.
+    pub fn open_file<'a>(
+        &'a self,
+        name: &'a str,
+        revision: &str,
+        file: &str,
+    ) -> Result<FileStream<'a>, HubError> {
+        names::check_file(file)?;
+        let repository = Repository::new(self, name)?;
+        match repository.cached(revision)?.filter(|cached| cached.has(file)) {
+            Some(cached) => FileStream::cached(&cached.folder().join(file)),
+            None => {
+                let client = repository.client()?;
+                let remote = client.require(revision, file, Patience::Full)?;
+                Ok(FileStream::remote(client.clone(), remote))
+            }
+        }
     }
 }
 
@@ -165,17 +186,4 @@ impl fmt::Debug for Hub {
         let mut hub = f.debug_struct("Hub");
         hub.field("endpoint", &self.endpoint).field("cache", &self.cache).finish_non_exhaustive()
     }
-}
-
-/// Names become paths and addresses, so they may hold nothing that leads elsewhere.
-fn check_name(name: &str) -> Result<(), HubError> {
-    let is_plain = |part: &str| {
-        !["", ".", ".."].contains(&part)
-            && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.+".contains(&byte))
-    };
-    name.split('/').all(is_plain).then_some(()).ok_or_else(|| HubError::Name(name.into()))
-}
-
-fn is_commit(revision: &str) -> bool {
-    revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
 }

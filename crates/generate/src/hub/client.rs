@@ -1,144 +1,184 @@
-//! The hub's `resolve` requests.
+//! The hub's requests about one repository.
 
-use std::io::Read;
-use std::sync::Arc;
+use std::io::{Read, Take};
 
-use ureq::config::RedirectAuthHeaders;
-use ureq::http::Response;
-use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body, RequestBuilder};
+use serde::Deserialize;
+use ureq::BodyReader;
 
-use super::{Hub, HubError, check_name, is_commit};
+use super::error::network;
+use super::http::{Answer, Http};
+use super::retry::{Failure, Patience, retry};
+use super::{Hub, HubError, names};
 
-/// Redirects within the hub, which it uses for renamed repositories and for small files.
-const MAX_REDIRECTS: usize = 5;
+/// A repository of 100,000 files is listed in about 10 MB.
+const MAX_LISTING_BYTES: u64 = 64 << 20;
+const STRANGER: &str = "a login page or a firewall may stand in the way";
 
+#[derive(Clone)]
 pub(super) struct Client<'a> {
-    agent: Agent,
-    pub(super) hub: &'a Hub,
+    http: Http<'a>,
     repository: &'a str,
 }
 
 /// A file on the hub.
 pub(super) struct Remote {
     pub(super) url: String,
+    pub(super) commit: String,
     /// Names the content: its SHA-256 for a large file, and its Git hash for a small one.
     pub(super) etag: String,
     pub(super) size: u64,
 }
 
+pub(super) enum Lookup {
+    Found(Remote),
+    /// The hub says that the commit has no such file.
+    Absent,
+    /// A 404 that says no more, as mirrors and failing proxies both send.
+    Unknown,
+}
+
+/// A response's bytes, and where in the file they start.
+pub(super) struct Part {
+    pub(super) bytes: Take<BodyReader<'static>>,
+    pub(super) start: u64,
+}
+
 impl<'a> Client<'a> {
     pub(super) fn new(hub: &'a Hub, repository: &'a str) -> Self {
-        #[allow(deprecated, reason = "the other provider compiles a large C library for minutes")]
-        let cryptography = Arc::new(rustls::crypto::ring::default_provider());
-        // The system's certificates, since many networks have an authority of their own.
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(cryptography);
-        let timeout = Some(hub.timeout);
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .user_agent(concat!("headspan/", env!("CARGO_PKG_VERSION")))
-            .http_status_as_error(false)
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .timeout_resolve(timeout)
-            .timeout_connect(timeout)
-            .timeout_recv_response(timeout)
-            .timeout_per_read(timeout);
-        Self { agent: config.build().into(), hub, repository }
+        Self { http: Http::new(hub), repository }
     }
 
-    /// The commit that a revision names now, learnt by asking for one of its files.
-    pub(super) fn commit(&self, revision: &str, file: &str) -> Result<String, HubError> {
-        let url = self.url(revision, file);
-        let response = self.head(&url)?.ok_or_else(|| {
-            HubError::NotFound(format!("model {} at the revision {revision}", self.repository))
-        })?;
-        let commit = header(&response, "x-repo-commit").filter(|commit| is_commit(commit));
-        Ok(commit.ok_or_else(|| network(&url, "the server named no commit"))?.into())
+    pub(super) fn hub(&self) -> &'a Hub {
+        self.http.hub
     }
 
-    pub(super) fn find(&self, commit: &str, file: &str) -> Result<Option<Remote>, HubError> {
-        let url = self.url(commit, file);
-        let Some(response) = self.head(&url)? else { return Ok(None) };
-        // The `linked` headers describe the file, and on a redirect the plain ones do not.
-        let describe = |linked, plain| {
-            header(&response, linked)
-                .or(header(&response, plain).filter(|_| response.status() == 200))
-        };
-        let etag = describe("x-linked-etag", "etag").unwrap_or_default();
-        let etag = etag.trim_start_matches("W/").trim_matches('"').to_owned();
-        if etag.contains('/') || check_name(&etag).is_err() {
-            return Err(network(&url, "the server sent no usable ETag"));
-        }
-        let size = describe("x-linked-size", "content-length").and_then(|size| size.parse().ok());
-        // Without it, a dropped connection could pass for the end of the file.
-        let size = size.ok_or_else(|| network(&url, "the server did not say how large it is"))?;
-        Ok(Some(Remote { url, etag, size }))
-    }
-
-    /// The file's bytes and where they start: at `from` if the server can resume, and else at 0.
-    pub(super) fn open(&self, url: &str, from: u64) -> Result<(impl Read, u64), HubError> {
-        let mut request = self.authorised(self.agent.get(url));
-        if from > 0 {
-            request = request.header("range", format!("bytes={from}-"));
-        }
-        let response = request.call().map_err(|error| network(url, error))?;
-        match response.status().as_u16() {
-            200 => Ok((response.into_body().into_reader(), 0)),
-            206 => Ok((response.into_body().into_reader(), from)),
-            status => Err(refused(url, status)),
+    /// Describes a file that has to exist.
+    pub(super) fn require(
+        &self,
+        revision: &str,
+        file: &str,
+        patience: Patience,
+    ) -> Result<Remote, HubError> {
+        let repository = self.repository;
+        match self.find(revision, file, patience)? {
+            Lookup::Found(remote) => Ok(remote),
+            Lookup::Absent => Err(HubError::NotFound(format!("{file} in {repository}"))),
+            Lookup::Unknown => Err(HubError::NotFound(format!(
+                "model {repository} at the revision {revision}, or no {file} in it"
+            ))),
         }
     }
 
-    /// Follows redirects only within the hub, since its storage does not know the commit.
-    fn head(&self, url: &str) -> Result<Option<Response<Body>>, HubError> {
-        let origin = url.split('/').take(3).collect::<Vec<_>>().join("/");
-        let mut next = url.to_owned();
-        for _ in 0..MAX_REDIRECTS {
-            let request = self.authorised(self.agent.head(&next)).config().max_redirects(0).build();
-            let response = request.call().map_err(|error| network(url, error))?;
-            let location = header(&response, "location").unwrap_or_default();
-            match response.status().as_u16() {
-                300..400 if location.starts_with('/') => next = format!("{origin}{location}"),
-                300..400 if header(&response, "x-repo-commit").is_none() => {
-                    return Err(network(url, format!("it redirects to {location}")));
-                }
-                200..400 => return Ok(Some(response)),
-                404 => return Ok(None),
-                status => return Err(refused(url, status)),
+    pub(super) fn find(
+        &self,
+        revision: &str,
+        file: &str,
+        patience: Patience,
+    ) -> Result<Lookup, HubError> {
+        let path: Vec<_> = file.split('/').map(names::encode).collect();
+        let (revision_segment, path) = (names::encode(revision), path.join("/"));
+        let url = self.url(&format!("{}/resolve/{revision_segment}/{path}", self.repository));
+        let ask = || {
+            let answer = self.http.head(&url)?;
+            match (answer.status(), answer.header("x-error-code")) {
+                (404, Some("EntryNotFound")) => Ok(Lookup::Absent),
+                (404, Some(_)) => Err(self.no_model(revision).into()),
+                (404, None) => Ok(Lookup::Unknown),
+                _ => Ok(Lookup::Found(describe(&url, &answer)?)),
             }
-        }
-        Err(network(url, "it redirects too often"))
-    }
-
-    fn url(&self, revision: &str, file: &str) -> String {
-        let (endpoint, revision) =
-            (self.hub.endpoint.trim_end_matches('/'), revision.replace('/', "%2F"));
-        format!("{endpoint}/{}/resolve/{revision}/{file}", self.repository)
-    }
-
-    fn authorised<B>(&self, request: RequestBuilder<B>) -> RequestBuilder<B> {
-        // Compression would hide a file's size.
-        let request = request.header("accept-encoding", "identity");
-        match &self.hub.token {
-            Some(token) => request.header("authorization", format!("Bearer {token}")),
-            None => request,
+        };
+        match retry(self.hub(), patience, ask)? {
+            // Once may be a hiccup.
+            Lookup::Unknown => retry(self.hub(), patience, ask),
+            known => Ok(known),
         }
     }
-}
 
-fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
-    response.headers().get(name)?.to_str().ok()
-}
+    /// The paths of all files, in order.
+    pub(super) fn list(&self, revision: &str, patience: Patience) -> Result<Vec<String>, HubError> {
+        #[derive(Deserialize)]
+        struct Model {
+            siblings: Vec<Sibling>,
+        }
+        #[derive(Deserialize)]
+        struct Sibling {
+            rfilename: String,
+        }
+        let segment = names::encode(revision);
+        let url = self.url(&format!("api/models/{}/revision/{segment}", self.repository));
+        let json = retry(self.hub(), patience, || {
+            let answer = self.http.get(&url, None)?;
+            if answer.status() == 404 {
+                return Err(self.no_model(revision).into());
+            }
+            let body = answer.response.into_body().into_with_config().limit(MAX_LISTING_BYTES);
+            body.read_to_vec().map_err(|error| Failure::passing(&url, error))
+        })?;
+        let model: Model = serde_json::from_slice(&json)
+            .map_err(|_| network(&url, format!("it is no list of files: {STRANGER}")))?;
+        let mut files: Vec<_> = model.siblings.into_iter().map(|file| file.rfilename).collect();
+        files.sort();
+        Ok(files)
+    }
 
-fn refused(url: &str, status: u16) -> HubError {
-    match status {
-        401 | 403 => HubError::Denied { url: url.into(), status },
-        _ => network(url, format!("the server answered with status {status}")),
+    /// Makes one request for the bytes after the first `from`. They start at 0 instead if the
+    /// server cannot resume.
+    pub(super) fn open(&self, remote: &Remote, from: u64) -> Result<Part, Failure> {
+        let Remote { url, size, .. } = remote;
+        let answer = self.http.get(url, (from > 0).then(|| format!("bytes={from}-")).as_deref())?;
+        let start = match (answer.status(), answer.header("content-range")) {
+            (200, _) => Some(0),
+            (206, None) => Some(from),
+            (206, Some(sent)) => first_byte(sent).filter(|start| *start <= from),
+            (status, _) => {
+                let reason = format!("the server answered with status {status}");
+                return Err(Failure::passing(url, reason));
+            }
+        };
+        let start = start.ok_or_else(|| network(url, "the server sent another range"))?;
+        let length = answer.header("content-length").and_then(|length| length.parse().ok());
+        if answer.status() == 200 && length.is_some_and(|length: u64| length != *size) {
+            let reason = format!("what came does not have the file's size: {STRANGER}");
+            return Err(Failure::passing(url, reason));
+        }
+        Ok(Part { bytes: answer.response.into_body().into_reader().take(size - start), start })
+    }
+
+    fn url(&self, path: &str) -> String {
+        format!("{}/{path}", self.hub().endpoint.trim_end_matches('/'))
+    }
+
+    fn no_model(&self, revision: &str) -> HubError {
+        let token = self.hub().token_source().map(|source| format!(" ({source})"));
+        let (repository, token) = (self.repository, token.unwrap_or_default());
+        HubError::NotFound(format!("model {repository} at the revision {revision}{token}"))
     }
 }
 
-pub(super) fn network(url: &str, reason: impl ToString) -> HubError {
-    HubError::Network { url: url.into(), reason: reason.to_string() }
+fn describe(url: &str, answer: &Answer) -> Result<Remote, HubError> {
+    let commit = answer.hub_header("x-repo-commit").filter(|commit| names::is_commit(commit));
+    let commit =
+        commit.ok_or_else(|| network(url, format!("the server named no commit: {STRANGER}")))?;
+    // The `linked` headers describe the file, and on a redirect the plain ones do not.
+    let either = |linked, plain| {
+        answer.hub_header(linked).or(answer.header(plain).filter(|_| answer.status() == 200))
+    };
+    let etag = either("x-linked-etag", "etag").unwrap_or_default();
+    let etag = etag.trim_start_matches("W/").trim_matches('"');
+    if etag.contains('/') || names::check(etag).is_err() {
+        return Err(network(url, "the server sent no usable ETag"));
+    }
+    let size = either("x-linked-size", "content-length").and_then(|size| size.parse().ok());
+    // Without it, a dropped connection could pass for the end of the file.
+    let size = size.ok_or_else(|| network(url, "the server did not say how large it is"))?;
+    Ok(Remote { url: url.into(), commit: commit.into(), etag: etag.into(), size })
+}
+
+/// Reads `bytes FIRST-LAST/SIZE`.
+fn first_byte(content_range: &str) -> Option<u64> {
+    content_range.strip_prefix("bytes ")?.split_once('-')?.0.parse().ok()
+}
+
+pub(super) fn ended_early(remote: &Remote, done: u64) -> Failure {
+    Failure::passing(&remote.url, format!("it ended at {done} of {} bytes", remote.size))
 }

@@ -64,6 +64,7 @@ impl Server {
                 );
                 (head, vec![])
             }
+            None if revision.is_some() => ("404 No\r\nx-error-code: EntryNotFound".into(), vec![]),
             _ => ("404 None".into(), vec![]),
         };
         let head = format!("HTTP/1.1 {head}\r\nconnection: close\r\n\r\n");
@@ -158,8 +159,10 @@ fn offline_only_the_cache_is_used() {
 
 #[test]
 fn a_broken_download_never_passes_for_whole_and_is_resumed() {
-    let setup = Setup::single();
+    let mut setup = Setup::single();
     setup.server.lock().unwrap().cut_after = Some(0);
+    // This shortens the pauses between tries too.
+    setup.hub.timeout = Duration::from_secs(1);
     assert_refused(setup.fetch(), "cannot download");
     // No single response is whole, so only resuming can finish.
     setup.server.lock().unwrap().cut_after = Some(10);

@@ -4,6 +4,8 @@ mod files;
 mod generation;
 #[cfg(feature = "hub")]
 mod hub;
+#[cfg(feature = "hub")]
+mod hub_network;
 mod scripted;
 mod template;
 
