@@ -18,6 +18,7 @@ const TERMINAL: &[&str] = &["clap", "indicatif", "anyhow", "tracing-subscriber"]
 
 /// Each crate, in an order in which dependencies only point up, with what it must not know.
 const LAYERS: &[(&str, &[&[&str]])] = &[
+    ("files", &[&["tensor"], RANKS, TEXT, HTTP]),
     ("simd", &[&["tensor", "ndarray", "rayon"]]),
     ("tensor", &[&["attention"], RANKS]),
     ("gguf", &[&["simd", "tensor", "rayon"], MODELS]),

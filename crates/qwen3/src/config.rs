@@ -1,11 +1,11 @@
 //! A model's shape, from `config.json` as `transformers` 4 and 5 write it.
 
-pub(crate) mod file;
 mod rope;
 
 use std::io;
 use std::path::{Path, PathBuf};
 
+use headspan_files::{InputFile, MAX_JSON_BYTES};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -101,8 +101,9 @@ impl Config {
     /// Reads a `config.json`.
     pub fn read(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
         let path = path.as_ref();
-        let text = file::read_json_text(path)
-            .map_err(|cause| ConfigError::Read { path: path.into(), cause })?;
+        let text = InputFile::open(path)
+            .and_then(|file| file.text(MAX_JSON_BYTES))
+            .map_err(|cause| ConfigError::Read { path: path.into(), cause: cause.into() })?;
         Self::from_json(&text)
     }
 

@@ -3,8 +3,9 @@
 use std::io::{Read, Seek, SeekFrom, Write};
 
 use anyhow::{Context, Result, bail, ensure};
+use headspan_files::SafetensorsHeader;
 use headspan_tensor::{DType, Element};
-use safetensors::tensor::{Metadata, TensorInfo, TensorView};
+use safetensors::tensor::{TensorInfo, TensorView};
 use safetensors::{Dtype, serialize};
 
 use super::{Array, Inputs, Kind};
@@ -15,25 +16,10 @@ const OUTPUT: &str = "output";
 /// Room for some 40,000 arrays. Parsed, a header takes many times its size.
 const MAX_HEADER_BYTES: u64 = 4 << 20;
 
-/// The library checks the header; the lengths are checked here, to say what they should be.
 pub(super) fn read(mut file: impl Read + Seek, actual: u64) -> Result<Inputs> {
-    let cut_off =
-        |needed| format!("its header calls for {needed} bytes, but the file has {actual}");
-    let mut len = [0; 8];
-    ensure!(actual >= 8, cut_off(8));
-    file.read_exact(&mut len)?;
-    let len = u64::from_le_bytes(len);
-    ensure!(
-        len <= MAX_HEADER_BYTES,
-        "its header claims {len} bytes, over the limit of {MAX_HEADER_BYTES}: is it a safetensors file?"
-    );
-    let data_start = 8 + len;
-    ensure!(data_start <= actual, cut_off(data_start));
-    let mut header = vec![0; len as usize];
-    file.read_exact(&mut header)?;
-    let header: Metadata = serde_json::from_slice(&header).context("its header is damaged")?;
-    let needed = data_start.saturating_add(header.data_len() as u64);
-    ensure!(needed == actual, cut_off(needed));
+    let SafetensorsHeader { metadata: header, data_start, data_end, .. } =
+        SafetensorsHeader::read(&mut file, actual, MAX_HEADER_BYTES)?;
+    ensure!(data_end == actual, "its header calls for {data_end} bytes, but the file has {actual}");
 
     let size = |info: &TensorInfo| (info.data_offsets.1 - info.data_offsets.0) as u64;
     let sized = |name: String| header.info(&name).map(|info| (name, size(info)));

@@ -1,7 +1,8 @@
 //! The frequencies of the rotary embedding.
 //!
 //! They are computed in f32, step for step as `transformers` does: at position 40,000 the last bit
-//! of a frequency turns its angle by 0.002, so a more exact value would agree less.
+//! of a frequency turns its angle by 0.002, so a more exact value would agree less. Powers and
+//! logarithms come from `libm`, because the platform's differ from one system to the next.
 
 use std::f64::consts::TAU;
 use std::fmt;
@@ -56,14 +57,16 @@ impl Rope {
     }
 
     fn frequency(&self, pair: usize, head_dim: usize) -> f32 {
-        let period = (self.base as f32).powf((2 * pair) as f32 / head_dim as f32);
+        let exponent = (2 * pair) as f32 / head_dim as f32;
+        // Through f64, the power of the two f32 values is rounded once.
+        let period = libm::pow((self.base as f32).into(), exponent.into()) as f32;
         let plain = 1.0 / period;
         match self.scaling {
             Scaling::None => plain,
             Scaling::Yarn { factor, original, turns, truncate, .. } => {
                 let pair_with = |turns: f64| {
-                    head_dim as f64 * (original as f64 / (turns * TAU)).ln()
-                        / (2.0 * self.base.ln())
+                    head_dim as f64 * libm::log(original as f64 / (turns * TAU))
+                        / (2.0 * libm::log(self.base))
                 };
                 let (low, high) = (pair_with(turns.many), pair_with(turns.few));
                 let (low, high) = if truncate { (low.floor(), high.ceil()) } else { (low, high) };
@@ -183,7 +186,7 @@ impl Scaling {
 }
 
 fn yarn_magnitude(factor: f64, weight: f64) -> f64 {
-    0.1 * weight * factor.max(1.0).ln() + 1.0
+    0.1 * weight * libm::log(factor.max(1.0)) + 1.0
 }
 
 /// A scaling to use in place of a model's own, parsed from `yarn:FACTOR`, or from
