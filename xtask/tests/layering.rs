@@ -32,11 +32,14 @@ const LAYERS: &[(&str, &[&[&str]])] = &[
     ("attention-cuda", &[RANKS]),
     ("comm-nccl", &[MPI]),
     ("parallel", &[BACK_ENDS, MODELS]),
+    ("launch", &[MODELS, TEXT, HTTP, TERMINAL]),
+    ("tools", &[MODELS, TEXT, HTTP, TERMINAL]),
+    ("feed", &[&["simd", "tensor"], RANKS]),
     ("qwen3", &[BACK_ENDS, TEXT, HTTP]),
     ("generate", &[BACK_ENDS]),
     ("engine", &[TERMINAL]),
     ("gke", &[&["simd", "tensor", "comm", "engine"]]),
-    // The command: it reaches the back ends through `engine` alone.
+    // The command: it reaches the back ends only through `launch`, `tools` and `engine`.
     ("headspan", &[]),
 ];
 
@@ -121,7 +124,7 @@ fn dependencies_point_up_and_avoid_what_a_crate_must_not_know() {
 }
 
 #[test]
-fn only_the_engine_names_back_ends() {
+fn the_command_names_no_back_end() {
     let graph = Graph::resolve();
     let command = graph.member("headspan");
     for id in graph.dependencies(command) {

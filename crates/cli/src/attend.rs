@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use headspan_engine::attend::{AttendOptions, Mask, Outcome, Rung, attend, holds_root};
+use headspan_tools::attend::{AttendOptions, Mask, Outcome, Rung, attend, holds_root};
 use headspan_parallel::Work;
 use headspan_tensor::Element;
 use serde_json::{Value, json};

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use headspan_engine::doctor::{self, Diagnosis, Part, RankReport};
+use headspan_tools::doctor::{self, Diagnosis, Part, RankReport};
 
 use crate::compute::ComputeArgs;
 use crate::output;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use clap::value_parser;
-use headspan_engine::attend::{Case, Data, Precision, Shape};
+use headspan_tools::attend::{Case, Data, Precision, Shape};
 
 use crate::files::{self, case};
 use crate::output_file::OutputFile;

@@ -1,7 +1,7 @@
 //! Refusing what cannot fit. Linux would grant the memory, and kill a process once it is used.
 
 use anyhow::{Result, ensure};
-use headspan_engine::attend::Shape;
+use headspan_tools::attend::Shape;
 use headspan_engine::launch::available_memory;
 use indicatif::DecimalBytes;
 

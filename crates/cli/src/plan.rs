@@ -7,9 +7,11 @@ use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use headspan_engine::attend::holds_root;
+use headspan_tools::attend::holds_root;
 use headspan_engine::launch::{CommKind, DeviceKind, LaunchOptions};
-use headspan_engine::plan::{measure, model_work, this_host};
+use headspan_engine::launch::auto::this_host;
+use headspan_engine::plan::model_work;
+use headspan_tools::measure::measure;
 use headspan_engine::{Algorithm, Config, EngineOptions, ModelSource};
 use headspan_parallel::cost::{Machine, Placement, Prediction, Request, Workload};
 use headspan_tensor::DType;

@@ -6,7 +6,7 @@ use std::io::Write as _;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use headspan_engine::attend::holds_root;
+use headspan_tools::attend::holds_root;
 use headspan_engine::profile::{Profile, Profiler, RankProfile, Times};
 use indicatif::DecimalBytes;
 use serde_json::{Value, json};

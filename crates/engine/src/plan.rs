@@ -1,29 +1,13 @@
-//! The cost model's side of the back ends: measuring a machine, stating a model's work, and
-//! resolving `auto`.
+//! A model's work, as the cost model takes it.
 
-mod ceilings;
-mod kernels;
-mod measure;
-
-use headspan_comm::Comm;
+use headspan_launch::{Rank, auto};
 use headspan_ops::{Activations, WeightFormat};
-use headspan_parallel::cost::{Machine, ModelWork, Placement, Request, Weights, Workload};
-use headspan_parallel::{Split, Strategy};
+use headspan_parallel::Split;
+use headspan_parallel::cost::{ModelWork, Request, Weights, Workload};
 use headspan_qwen3::{Checkpoint, Config};
 use headspan_tensor::DType;
 
-pub use self::measure::{MeasureError, measure};
 use crate::EngineOptions;
-use crate::launch::{Cores, DeviceKind, HostComm, LaunchOptions, Rank, available_memory};
-
-/// The built-in description, with the cores and the memory that this process may use.
-pub fn this_host() -> Machine {
-    let (mut machine, cores) = (Machine::default(), Cores::of_this_thread());
-    machine.name = "built-in figures".into();
-    machine.cores = cores.share(&[&cores]);
-    machine.memory_gb = available_memory().map(|bytes| bytes as f64 / 1e9);
-    machine
-}
 
 /// The work of [`EngineOptions::request`] on a model whose checkpoint holds `stored`.
 pub fn model_work(config: &Config, stored: DType, options: &EngineOptions) -> ModelWork {
@@ -58,7 +42,7 @@ pub(crate) fn stored_type(checkpoint: &Checkpoint) -> DType {
     embeddings.map_or(DType::Bf16, |tensor| tensor.dtype())
 }
 
-/// [`resolve`] for a model.
+/// The split that rank 0 chooses for a model. All ranks call this together.
 pub(crate) fn resolve_model(
     rank: &Rank,
     options: &EngineOptions,
@@ -66,39 +50,5 @@ pub(crate) fn resolve_model(
 ) -> headspan_comm::Result<Split> {
     let work = model_work(checkpoint.config(), stored_type(checkpoint), options);
     let workload = Workload::model(work).with_algorithm(options.algorithm);
-    resolve(rank, &options.launch, &options.split, &workload)
-}
-
-/// `split` as rank 0 resolves it, from its description of the machine. All ranks call this together.
-pub(crate) fn resolve(
-    Rank { comm, cpu, .. }: &Rank,
-    launch: &LaunchOptions,
-    split: &Split,
-    workload: &Workload,
-) -> headspan_comm::Result<Split> {
-    let mut choice = [0_u8; 2];
-    if comm.rank() == 0 {
-        let is_gpu = launch.device == DeviceKind::Cuda;
-        let threads = if is_gpu { 1 } else { cpu.threads() };
-        let mut placement = Placement::new(comm.size(), comm.local_size(), threads);
-        placement.processes = is_gpu || !matches!(comm, HostComm::Shm(_));
-        let machine = match &launch.machine {
-            Some(described) => Machine::clone(described),
-            None if is_gpu => Machine::gpus(),
-            None => {
-                // A launcher may have bound this process to a part of its node.
-                let mut machine = this_host();
-                machine.cores = placement.node_ranks * placement.threads;
-                machine
-            }
-        };
-        let Split { strategy, slow_link, .. } = workload.resolve(split, &machine, placement);
-        tracing::debug!(%strategy, slow_link, "resolved {} for {placement:?}", split.strategy);
-        let index = Strategy::ALL.iter().position(|&known| known == strategy);
-        choice = [index.unwrap_or(0) as u8, slow_link.into()];
-    }
-    comm.broadcast(&mut choice[..], 0)?;
-    let mut split = split.clone().with_slow_link(choice[1] == 1);
-    split.strategy = Strategy::ALL[usize::from(choice[0])];
-    Ok(split)
+    auto::resolve(rank, &options.launch, &options.split, &workload)
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use headspan_engine::attend::{Case, Data, DenseMask, DenseValues, Mask, Shape};
+use headspan_tools::attend::{Case, Data, DenseMask, DenseValues, Mask, Shape};
 
 use crate::files::{Array, Inputs, Kind};
 use crate::memory;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use headspan_engine::attend::{Case, Precision, Shape, attend, holds_root};
+use headspan_tools::attend::{Case, Precision, Shape, attend, holds_root};
 use serde_json::json;
 
 use crate::attend::AttentionArgs;

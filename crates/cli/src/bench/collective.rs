@@ -5,7 +5,7 @@ mod table;
 
 use anyhow::{Result, ensure};
 use headspan_comm::{Comm, Op};
-use headspan_engine::collective_bench::{Measurement, Row, Summary, Sweep};
+use headspan_tools::collective_bench::{Measurement, Row, Summary, Sweep};
 use headspan_engine::launch::{self, GpuComm, Rank, Ranks};
 use serde_json::json;
 

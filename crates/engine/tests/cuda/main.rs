@@ -4,7 +4,7 @@ mod emulated;
 #[path = "../../../attention-cuda/tests/emulator/mod.rs"]
 mod emulator;
 #[cfg(feature = "mpi")]
-#[path = "../../examples/nccl_all_reduce.rs"]
+#[path = "../../../launch/examples/nccl_all_reduce.rs"]
 mod example;
 
 mod needs_gpu {

@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Arg, Args, value_parser};
 use headspan_comm::Op;
-use headspan_engine::collective_bench::{Collective, Step, Sweep, Timing};
+use headspan_tools::collective_bench::{Collective, Step, Sweep, Timing};
 use headspan_tensor::DType;
 
 use crate::compute::ComputeArgs;

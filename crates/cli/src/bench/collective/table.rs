@@ -1,6 +1,6 @@
 //! The output of nccl-tests, column for column, since scripts parse it.
 
-use headspan_engine::collective_bench::{Collective, Measurement, Row, Step, Summary, Sweep};
+use headspan_tools::collective_bench::{Collective, Measurement, Row, Step, Summary, Sweep};
 use headspan_engine::launch::Gpu;
 
 use super::args::{OPS, TYPES, name_of};
