@@ -9,9 +9,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use headspan_tools::attend::{AttendOptions, Mask, Outcome, Rung, attend, holds_root};
 use headspan_parallel::Work;
 use headspan_tensor::Element;
+use headspan_tools::attend::{AttendOptions, Mask, Outcome, Rung, attend, holds_root};
 use serde_json::{Value, json};
 
 use self::input::Input;

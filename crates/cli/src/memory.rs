@@ -1,8 +1,8 @@
 //! Refusing what cannot fit. Linux would grant the memory, and kill a process once it is used.
 
 use anyhow::{Result, ensure};
-use headspan_tools::attend::Shape;
 use headspan_engine::launch::available_memory;
+use headspan_tools::attend::Shape;
 use indicatif::DecimalBytes;
 
 /// An element of a result is held at least as an f32 and as an f64.

@@ -7,14 +7,13 @@ use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use headspan_tools::attend::holds_root;
-use headspan_engine::launch::{CommKind, DeviceKind, LaunchOptions};
 use headspan_engine::launch::auto::this_host;
-use headspan_engine::plan::model_work;
-use headspan_tools::measure::measure;
+use headspan_engine::launch::{CommKind, DeviceKind, LaunchOptions};
 use headspan_engine::{Algorithm, Config, EngineOptions, ModelSource};
 use headspan_parallel::cost::{Machine, Placement, Prediction, Request, Workload};
 use headspan_tensor::DType;
+use headspan_tools::attend::holds_root;
+use headspan_tools::measure::measure;
 
 use self::machine::{MachineArgs, Saving};
 use self::report::{Report, Row};
@@ -156,7 +155,7 @@ impl Args {
         let mut options = EngineOptions::default();
         self.precision.apply(&mut options);
         options.request = request;
-        Ok(Workload::model(model_work(&config, DType::Bf16, &options)))
+        Ok(headspan_engine::plan::workload(&config, DType::Bf16, &options))
     }
 }
 

@@ -6,8 +6,8 @@ use std::io::Write as _;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use headspan_tools::attend::holds_root;
 use headspan_engine::profile::{Profile, Profiler, RankProfile, Times};
+use headspan_tools::attend::holds_root;
 use indicatif::DecimalBytes;
 use serde_json::{Value, json};
 

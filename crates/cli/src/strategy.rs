@@ -7,9 +7,9 @@ use std::sync::Arc;
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
-use headspan_tools::attend::Algorithm;
 use headspan_engine::launch::{LaunchOptions, Launcher};
 use headspan_parallel::{GridShape, Partition, Shares, Split, Strategy, Work};
+use headspan_tools::attend::Algorithm;
 
 use crate::plan::machine::MachineArgs;
 use crate::{exit, output};

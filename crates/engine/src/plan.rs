@@ -10,7 +10,7 @@ use headspan_tensor::DType;
 use crate::EngineOptions;
 
 /// The work of [`EngineOptions::request`] on a model whose checkpoint holds `stored`.
-pub fn model_work(config: &Config, stored: DType, options: &EngineOptions) -> ModelWork {
+pub fn workload(config: &Config, stored: DType, options: &EngineOptions) -> Workload {
     let cache = options.kv_cache.dtype().unwrap_or(DType::F16);
     let context = options.context.map_or(config.context, usize::from);
     let Request { batch, prompt, decode, .. } = options.request;
@@ -32,7 +32,7 @@ pub fn model_work(config: &Config, stored: DType, options: &EngineOptions) -> Mo
     };
     work.bf16_attention = options.kv_cache.allows_bf16_products() && activations.rounds(stored);
     work.request = Request::new(batch, prompt.min(context), decode.min(context));
-    work
+    Workload::layers(work, config.products()).with_algorithm(options.algorithm)
 }
 
 /// The type of a checkpoint's weights, going by its embeddings. Loading reports it if they are missing.
@@ -48,7 +48,6 @@ pub(crate) fn resolve_model(
     options: &EngineOptions,
     checkpoint: &Checkpoint,
 ) -> headspan_comm::Result<Split> {
-    let work = model_work(checkpoint.config(), stored_type(checkpoint), options);
-    let workload = Workload::model(work).with_algorithm(options.algorithm);
+    let workload = workload(checkpoint.config(), stored_type(checkpoint), options);
     auto::resolve(rank, &options.launch, &options.split, &workload)
 }

@@ -79,6 +79,9 @@ pub enum Error {
     /// The model gave nothing to sample from.
     #[error("the model's logits are not finite: its weights are damaged or a value overflowed")]
     NotFinite,
+    /// The model does not give its hidden states.
+    #[error("this model gives no hidden states, and so no embeddings")]
+    NoHiddenStates,
 }
 
 impl Error {

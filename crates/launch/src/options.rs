@@ -5,8 +5,8 @@ use std::time::Duration;
 use headspan_parallel::cost::Machine;
 use headspan_simd::{Isa, Target};
 
-use crate::{LaunchError, Launcher};
 use crate::profile::Profiler;
+use crate::{LaunchError, Launcher};
 
 /// What the ranks compute on.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

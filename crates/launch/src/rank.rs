@@ -5,8 +5,8 @@ use headspan_simd::Isa;
 use headspan_tensor::Cpu;
 
 use crate::agree::all_gather_values;
-use crate::{Cores, DeviceKind, Gpu, HostComm, LaunchError, LaunchOptions, agree};
 use crate::profile::Profiler;
+use crate::{Cores, DeviceKind, Gpu, HostComm, LaunchError, LaunchOptions, agree};
 
 /// What a job is given on each rank.
 #[derive(Debug)]

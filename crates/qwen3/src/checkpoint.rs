@@ -111,9 +111,6 @@ impl Checkpoint {
         let folder = folder.as_ref();
         let config = Config::read(folder.join("config.json"))?;
         let files = files::Files::open(folder)?;
-        if !config.tied_embeddings && files.get(OUTPUT).is_none() {
-            return Err(CheckpointError::NoOutputLayer);
-        }
         Ok(Self { config, weights: Weights::Files(files) })
     }
 

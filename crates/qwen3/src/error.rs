@@ -26,6 +26,12 @@ pub enum Error {
     /// Two feeds of one call name the same sequence.
     #[error("sequence {0} was fed twice in one call")]
     RepeatedFeed(usize),
+    /// Logits were wanted of a model that can only give hidden states.
+    #[error(
+        "the checkpoint has no tensor `lm_head.weight`, and `tie_word_embeddings` is false, \
+        so it gives embeddings but no logits"
+    )]
+    NoOutputLayer,
     /// Matrices that are multiplied as one have different types.
     #[error("{first} and {other} must have the same type")]
     MixedTypes {
@@ -54,7 +60,11 @@ impl Error {
     pub const fn is_refusal(&self) -> bool {
         matches!(
             self,
-            Self::Token { .. } | Self::TooLong { .. } | Self::EmptyFeed(_) | Self::RepeatedFeed(_)
+            Self::Token { .. }
+                | Self::TooLong { .. }
+                | Self::EmptyFeed(_)
+                | Self::RepeatedFeed(_)
+                | Self::NoOutputLayer
         )
     }
 }

@@ -7,22 +7,9 @@ use headspan_parallel::Step;
 use headspan_tensor::Device;
 use tracing::debug_span;
 
+use crate::buffers::Tensors;
 use crate::weights::Weights;
 use crate::{Config, Result};
-
-/// A step's inputs and activations, each `[tokens, width]`.
-pub(crate) struct Tensors<'a, D: Device> {
-    pub(crate) tokens: &'a D::Slice<u32>,
-    pub(crate) angles: &'a D::Slice<f32>,
-    pub(crate) residual: &'a mut D::Slice<f32>,
-    /// What the last block adds to the residual. The next norm does the adding.
-    pub(crate) update: &'a mut D::Slice<f32>,
-    /// After the pass, the final hidden states.
-    pub(crate) normed: &'a mut D::Slice<f32>,
-    pub(crate) qkv: &'a mut D::Slice<f32>,
-    pub(crate) attended: &'a mut D::Slice<f32>,
-    pub(crate) gated: &'a mut D::Slice<f32>,
-}
 
 /// Each call on `step` is where the ranks meet: every one of them ends in a collective.
 pub(crate) fn forward<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>>(
@@ -33,13 +20,13 @@ pub(crate) fn forward<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>>(
     activations: Tensors<D>,
 ) -> Result<()> {
     let Tensors { tokens, angles, residual, update, normed, qkv, attended, gated } = activations;
-    let Config { hidden, intermediate, head_dim: dim, norm_epsilon: epsilon, .. } = *config;
+    let Config { head_dim: dim, norm_epsilon: epsilon, .. } = *config;
     let (query_heads, kv_heads) = (step.heads().query, step.heads().kv);
     let norm = |weight| Norm::<D> { weight, epsilon };
 
     let first_token =
         step.grid().partition().held_rows(step.grid().rank(), config.vocabulary).start;
-    ops.embed(&weights.embeddings, first_token, tokens, residual)?;
+    ops.embed(&weights.embeddings.weight, first_token, tokens, residual)?;
     step.sum_over_heads(residual)?;
 
     for (index, layer) in weights.layers.iter().enumerate() {
@@ -47,8 +34,8 @@ pub(crate) fn forward<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>>(
 
         let phase = debug_span!("qkv").entered();
         ops.rms_norm(residual, (index > 0).then_some(update), norm(&layer.attention_norm), normed)?;
-        step.head_product((query_heads + 2 * kv_heads) * dim, qkv, |rows, out| -> Result<()> {
-            Ok(ops.linear(&layer.qkv, rows, normed, out)?)
+        step.head_product(layer.qkv.width, qkv, |rows, out| -> Result<()> {
+            Ok(ops.linear(&layer.qkv.weight, rows, normed, out)?)
         })?;
         let norms = layer.head_norms.as_ref().map(|[q, k]| [norm(q), norm(k)]);
         ops.rope(qkv, Rotation { query_heads, kv_heads, dim, angles, norms })?;
@@ -57,18 +44,18 @@ pub(crate) fn forward<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>>(
         debug_span!("attention").in_scope(|| step.attend(index, qkv, attended))?;
 
         let phase = debug_span!("attention_output").entered();
-        step.product(hidden, update, |rows, out| -> Result<()> {
-            Ok(ops.linear(&layer.attention_output, rows, attended, out)?)
+        step.product(layer.attention_output.width, update, |rows, out| -> Result<()> {
+            Ok(ops.linear(&layer.attention_output.weight, rows, attended, out)?)
         })?;
         drop(phase);
 
         let _phase = debug_span!("mlp").entered();
         ops.rms_norm(residual, Some(update), norm(&layer.mlp_norm), normed)?;
-        step.product(intermediate, gated, |rows, out| -> Result<()> {
-            Ok(ops.swiglu(&layer.gate, &layer.up, rows, normed, out)?)
+        step.product(layer.gate.width, gated, |rows, out| -> Result<()> {
+            Ok(ops.swiglu(&layer.gate.weight, &layer.up.weight, rows, normed, out)?)
         })?;
-        step.product(hidden, update, |rows, out| -> Result<()> {
-            Ok(ops.linear(&layer.down, rows, gated, out)?)
+        step.product(layer.down.width, update, |rows, out| -> Result<()> {
+            Ok(ops.linear(&layer.down.weight, rows, gated, out)?)
         })?;
     }
     Ok(ops.rms_norm(

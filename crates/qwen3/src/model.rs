@@ -1,19 +1,21 @@
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use headspan_attention::{Attention, CacheShape, Heads};
-use headspan_comm::Comm;
+use headspan_comm::{Comm, Op};
+use headspan_feed::{Input, Output, Want};
 use headspan_ops::Ops;
 use headspan_parallel::{Chunk, Grid, Step, Strategy, Work};
-use headspan_tensor::{DType, Device, Slice};
+use headspan_tensor::{DType, Device};
 
-use crate::forward::{Tensors, forward};
-use crate::readout::{Reader, Round};
+use crate::buffers::Buffers;
+use crate::forward::forward;
+use crate::readout::{Finished, Reader, Round};
 use crate::schedule::Schedule;
 use crate::weights::Weights;
-use crate::{Checkpoint, Config, Error, Prediction, Readout, Result, SharedWeights};
+use crate::{Checkpoint, Config, Error, Result, SharedWeights};
 
 /// How to run a model.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -33,40 +35,21 @@ impl Default for ModelOptions {
     }
 }
 
-/// New tokens for one sequence.
-#[derive(Debug, Clone, Copy)]
-pub struct Feed<'a> {
-    /// Any number that names the sequence. Under `data` it also decides the rank, so count from 0.
-    pub sequence: usize,
-    /// What follows the tokens that the sequence already has.
-    pub tokens: &'a [u32],
-}
-
-/// One rank of a model. Every rank makes the same calls, and predictions arrive on rank 0.
+/// One rank of a model. Every rank makes the same calls, and outputs arrive on rank 0.
 pub struct Model<D: Device, O: Ops<D>, A: Attention<D>, C> {
     config: Config,
     context: usize,
     step_tokens: usize,
-    frequencies: Vec<f32>,
     weights: Arc<Weights<D, O>>,
     ops: O,
     step: Step<D, A, C>,
     reader: Reader<D>,
     lengths: HashMap<usize, usize>,
+    /// The sequences of the current batch.
+    named: HashSet<usize>,
     schedule: Schedule,
-    buffers: Buffers<D>,
-}
-
-/// What a step works in, kept so that decoding allocates nothing.
-struct Buffers<D: Device> {
-    sequences: Vec<usize>,
     chunks: Vec<Chunk>,
-    host_tokens: Vec<u32>,
-    host_angles: Vec<f32>,
-    tokens: D::Buffer<u32>,
-    angles: D::Buffer<f32>,
-    /// The final hidden states come first.
-    activations: D::Buffer<f32>,
+    buffers: Buffers<D>,
 }
 
 impl Config {
@@ -99,26 +82,17 @@ impl<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>> Model<D, O, A, C> {
         Work::Model.check(grid.partition().strategy())?;
         let (config, device) = (checkpoint.config().clone(), ops.device().clone());
         let weights = shared.load(checkpoint, grid.partition(), grid.rank(), &mut ops)?;
-        let layer_rows = (config.heads + 2 * config.kv_heads) * config.head_dim
-            + 2 * config.hidden
-            + config.intermediate;
+        let layer_rows = config.products().iter().map(|product| product.outputs).sum();
         Ok(Self {
             context: options.context.unwrap_or(config.context),
             step_tokens: options.step_tokens.unwrap_or(grid.partition().step_tokens()).max(1),
-            frequencies: config.rope.frequencies(config.head_dim),
+            buffers: Buffers::new(&device, &config, grid.partition(), grid.rank())?,
             step: Step::new(grid, attention, config.cache_shape(options.kv_cache), layer_rows)?,
             reader: Reader::new(&device, &config)?,
             lengths: HashMap::new(),
+            named: HashSet::new(),
             schedule: Schedule::default(),
-            buffers: Buffers {
-                sequences: Vec::new(),
-                chunks: Vec::new(),
-                host_tokens: Vec::new(),
-                host_angles: Vec::new(),
-                tokens: device.zeros(0)?,
-                angles: device.zeros(0)?,
-                activations: device.zeros(0)?,
-            },
+            chunks: Vec::new(),
             config,
             weights,
             ops,
@@ -160,130 +134,118 @@ impl<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>> Model<D, O, A, C> {
         };
     }
 
-    /// Runs the feeds as one batch. On rank 0, `deliver` gets each prediction with its feed's
-    /// index and its token's index in that feed: in order within a feed, but not between feeds.
-    pub fn feed(
-        &mut self,
-        feeds: &[Feed],
-        readout: Readout,
-        mut deliver: impl FnMut(usize, usize, Prediction),
-    ) -> Result<()> {
-        self.check(feeds)?;
-        self.schedule.plan(self.step.grid().partition(), feeds, self.step_tokens);
-        for index in 0..self.schedule.rounds() {
-            let _span = tracing::debug_span!("step").entered();
-            self.take_step(feeds, index)?;
+    /// Replaces sequence `to` by the first `len` tokens of `from`, which then share their cache.
+    ///
+    /// Returns how many tokens `to` has. That is none, and the caller feeds them, if the kernel
+    /// cannot share a cache or if `data` puts the two on different ranks.
+    pub fn fork(&mut self, from: usize, to: usize, len: usize) -> Result<usize> {
+        let (grid, len) = (self.step.grid(), len.min(self.len(from)));
+        let [team, other] = [from, to].map(|id| grid.partition().team_of_sequence(id));
+        let is_elsewhere = team != grid.partition().team(grid.rank());
+        let is_done = team == other && (is_elsewhere || self.step.fork(from, to, len));
 
-            let (grid, weights) = (self.step.grid(), &*self.weights);
-            let partition = grid.partition();
-            let round =
-                Round { config: &self.config, partition, schedule: &self.schedule, index, readout };
-            let output = weights.output.as_ref().unwrap_or(&weights.embeddings);
-            self.reader.read(
-                &round,
-                &self.step,
-                (&mut self.ops, output),
-                &self.buffers.activations,
-                &mut deliver,
-            )?;
+        let (device, world) = (self.ops.device(), self.step.grid().world());
+        let mut all_done = device.buffer(&[u32::from(is_done)])?;
+        world.all_reduce::<u32>(None, &mut all_done, Op::Min)?;
+        world.wait()?;
+        let shared = len * device.to_vec::<u32>(&all_done)?[0] as usize;
+        self.lengths.insert(to, shared);
+        self.truncate(to, shared);
+        Ok(shared)
+    }
+
+    /// Runs `inputs` as one batch. On rank 0, `deliver` gets what they want back.
+    ///
+    /// # Errors
+    ///
+    /// After a [refusal](Error::is_refusal) the model is as it was. After any other error it cannot
+    /// be used again.
+    pub fn run(&mut self, inputs: &[Input], mut deliver: impl FnMut(Output)) -> Result<()> {
+        self.check(inputs)?;
+        self.schedule.plan(self.step.grid().partition(), inputs, self.step_tokens);
+        for round in 0..self.schedule.rounds() {
+            let _span = tracing::debug_span!("step").entered();
+            self.take_step(inputs, round)?;
+            self.read_out(inputs, round, &mut deliver)?;
+
             // A rank with short prompts would otherwise wait for the whole of a long one under a
             // single deadline.
-            if partition.strategy() == Strategy::Data {
+            let grid = self.step.grid();
+            if grid.partition().strategy() == Strategy::Data {
                 grid.world().barrier()?;
             }
             grid.world().wait()?;
         }
-        for feed in feeds {
-            *self.lengths.entry(feed.sequence).or_default() += feed.tokens.len();
+        for input in inputs {
+            *self.lengths.entry(input.sequence).or_default() += input.tokens.len();
         }
         Ok(())
     }
 
-    fn check(&mut self, feeds: &[Feed]) -> Result<()> {
+    fn check(&mut self, inputs: &[Input]) -> Result<()> {
         let (vocabulary, context) = (self.config.vocabulary, self.context);
-        for &Feed { sequence, tokens: new } in feeds {
-            let tokens = self.len(sequence) + new.len();
+        self.named.clear();
+        for Input { sequence, tokens: new, want, .. } in inputs {
+            let tokens = self.len(*sequence) + new.len();
+            let (wants_logits, chosen) = match want {
+                Want::Nothing | Want::Hidden { .. } => (false, &[][..]),
+                Want::Top { .. } | Want::Logits { .. } => (true, &[][..]),
+                Want::Chosen { ids, .. } => (true, &ids[..]),
+            };
+            let unknown = new.iter().chain(chosen).find(|&&token| token as usize >= vocabulary);
             if new.is_empty() {
-                return Err(Error::EmptyFeed(sequence));
+                return Err(Error::EmptyFeed(*sequence));
             } else if tokens > context {
                 return Err(Error::TooLong { tokens, context });
-            } else if let Some(&token) = new.iter().find(|&&token| token as usize >= vocabulary) {
+            } else if let Some(&token) = unknown {
                 return Err(Error::Token { token, vocabulary });
+            } else if wants_logits && self.weights.head().is_none() {
+                return Err(Error::NoOutputLayer);
+            } else if !self.named.insert(*sequence) {
+                return Err(Error::RepeatedFeed(*sequence));
             }
         }
-        let sequences = &mut self.buffers.sequences;
-        sequences.clear();
-        sequences.extend(feeds.iter().map(|feed| feed.sequence));
-        sequences.sort_unstable();
-        sequences
-            .windows(2)
-            .find(|pair| pair[0] == pair[1])
-            .map_or(Ok(()), |pair| Err(Error::RepeatedFeed(pair[0])))
+        Ok(())
     }
 
     /// Takes this rank's team through its step of a round, if it has one.
-    fn take_step(&mut self, feeds: &[Feed], round: usize) -> Result<()> {
-        let Self { config, weights, ops, step, buffers, lengths, .. } = self;
+    fn take_step(&mut self, inputs: &[Input], round: usize) -> Result<()> {
+        let Self { config, weights, ops, step, chunks, buffers, lengths, .. } = self;
         let pieces = self.schedule.step(round, step.grid().partition().team(step.grid().rank()));
         if pieces.is_empty() {
             return Ok(());
         }
-        buffers.chunks.clear();
-        buffers.chunks.extend(pieces.iter().map(|piece| {
-            let id = feeds[piece.feed].sequence;
+        chunks.clear();
+        chunks.extend(pieces.iter().map(|piece| {
+            let id = inputs[piece.input].sequence;
             let past = lengths.get(&id).copied().unwrap_or(0);
             Chunk { id, tokens: past + piece.tokens.start..past + piece.tokens.end }
         }));
-        let replayable = step.begin(&buffers.chunks)?;
+        let plan_key = step.begin(chunks)?;
+        buffers.fill(step.own_tokens().map(|(index, offset)| {
+            let piece = &pieces[index];
+            let token = inputs[piece.input].tokens[piece.tokens.start + offset];
+            (token, chunks[index].tokens.start + offset)
+        }));
 
-        buffers.host_tokens.clear();
-        buffers.host_angles.clear();
-        let gain = config.rope.attention_factor();
-        for ((piece, chunk), own) in pieces.iter().zip(&buffers.chunks).zip(step.token_positions())
-        {
-            for offset in own.runs().flat_map(|(_, run)| run) {
-                buffers.host_tokens.push(feeds[piece.feed].tokens[piece.tokens.start + offset]);
-                // The product is rounded to f32, as it was when the model was trained.
-                let angles = self
-                    .frequencies
-                    .iter()
-                    .map(|frequency| (chunk.tokens.start + offset) as f32 * frequency);
-                buffers.host_angles.extend(angles.clone().map(|angle| gain * angle.cos()));
-                buffers.host_angles.extend(angles.map(|angle| gain * angle.sin()));
-            }
-        }
-
-        let (device, count, heads) = (ops.device().clone(), step.tokens(), step.heads());
-        let tokens = device.scratch::<u32>(&mut buffers.tokens, count)?;
-        let angles = device.scratch::<f32>(&mut buffers.angles, buffers.host_angles.len())?;
-        device.upload::<u32>(&buffers.host_tokens, tokens)?;
-        device.upload::<f32>(&buffers.host_angles, angles)?;
-
-        let (hidden, dim) = (config.hidden, config.head_dim);
-        let widths = [
-            hidden,
-            hidden,
-            hidden,
-            (heads.query + 2 * heads.kv) * dim,
-            config.heads * dim,
-            config.intermediate,
-        ];
-        let len = count * widths.iter().sum::<usize>();
-        // The buffers move only when they grow, so their size stands for their addresses.
-        let replay = replayable.filter(|_| count == pieces.len()).map(|key| {
-            let mut hasher = DefaultHasher::new();
-            (key, count, buffers.activations.len().max(len)).hash(&mut hasher);
-            hasher.finish()
+        // Only steps of decoding come again, so only they are worth recording.
+        let replay = plan_key.filter(|_| step.tokens() == pieces.len()).map(|key| {
+            BuildHasherDefault::<DefaultHasher>::new().hash_one((key, buffers.placement()))
         });
-        let mut rest = Some(device.scratch::<f32>(&mut buffers.activations, len)?);
-        let [normed, residual, update, qkv, attended, gated] = widths.map(|width| {
-            let (part, others) =
-                rest.take().expect("each part puts the rest back").split_at_mut(count * width);
-            rest = Some(others);
-            part
-        });
-        let activations =
-            Tensors::<D> { tokens, angles, residual, update, normed, qkv, attended, gated };
-        device.step(replay, || forward::<D, O, A, C>(config, weights, ops, step, activations))
+        let (device, tensors) = (ops.device().clone(), buffers.tensors()?);
+        device.step(replay, || forward::<D, O, A, C>(config, weights, ops, step, tensors))
+    }
+
+    fn read_out(
+        &mut self,
+        inputs: &[Input],
+        round: usize,
+        deliver: &mut dyn FnMut(Output),
+    ) -> Result<()> {
+        let Self { config, weights, ops, step, reader, schedule, buffers, .. } = self;
+        let partition = step.grid().partition();
+        let round = Round { config, partition, inputs, pieces: schedule.round(round) };
+        let finished = Finished { step, states: buffers.states(), head: weights.head() };
+        reader.read(&round, ops, &finished, deliver)
     }
 }

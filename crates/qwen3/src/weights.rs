@@ -10,27 +10,40 @@ use headspan_ops::{Matrix, Ops};
 use headspan_parallel::Partition;
 use headspan_tensor::{DType, Device, bf16, f16};
 
-use crate::{Checkpoint, Error, Result, Tensor};
+use crate::layer::{Gains, Layer, Projection};
+use crate::{Checkpoint, CheckpointError, Config, Error, Result, Tensor};
 
 /// The parts of a model, with matrices as `M` and the gains of norms as `V`.
 pub(crate) struct Parts<M, V> {
-    pub(crate) embeddings: M,
-    pub(crate) layers: Vec<Layer<M, V>>,
+    pub(crate) embeddings: Linear<M>,
+    pub(crate) layers: Vec<Layer<Linear<M>, V>>,
     pub(crate) norm: V,
-    /// `None` if it is tied to the embeddings.
-    pub(crate) output: Option<M>,
+    head: Head<M>,
 }
 
-pub(crate) struct Layer<M, V> {
-    pub(crate) attention_norm: V,
-    /// The rows of Q, K and V for this rank's heads, stacked, so that they are one product.
-    pub(crate) qkv: M,
-    pub(crate) head_norms: Option<[V; 2]>,
-    pub(crate) attention_output: M,
-    pub(crate) mlp_norm: V,
-    pub(crate) gate: M,
-    pub(crate) up: M,
-    pub(crate) down: M,
+/// A rank's rows of a [`Projection`].
+pub(crate) struct Linear<M> {
+    pub(crate) weight: M,
+    /// See [`Projection::width`].
+    pub(crate) width: usize,
+}
+
+/// The output layer.
+enum Head<M> {
+    Own(M),
+    Tied,
+    /// A model for embeddings needs none.
+    Absent,
+}
+
+impl<M, V> Parts<M, V> {
+    pub(crate) const fn head(&self) -> Option<&M> {
+        match &self.head {
+            Head::Own(weight) => Some(weight),
+            Head::Tied => Some(&self.embeddings.weight),
+            Head::Absent => None,
+        }
+    }
 }
 
 pub(crate) type Weights<D, O> = Parts<<O as Ops<D>>::Weight, <D as Device>::Buffer<f32>>;
@@ -41,7 +54,28 @@ struct Stack<'a> {
     pieces: Vec<(Tensor<'a>, Range<usize>)>,
 }
 
-impl Stack<'_> {
+impl<'a> Stack<'a> {
+    /// Finds the tensors of `projection`, and takes the `held` rows of each.
+    fn find(
+        checkpoint: &'a Checkpoint,
+        prefix: &str,
+        projection: &Projection,
+        held: impl Fn(usize) -> Range<usize>,
+    ) -> Result<Self> {
+        let (columns, mut pieces) = (projection.inputs, Vec::<(Tensor, _)>::new());
+        for &(name, rows) in &projection.tensors {
+            let tensor = checkpoint.tensor(&format!("{prefix}{name}.weight"), &[rows, columns])?;
+            if pieces.first().is_some_and(|(first, _)| first.dtype() != tensor.dtype()) {
+                let [first, other] =
+                    [projection.tensors[0].0, name].map(|name| format!("{prefix}{name}"));
+                return Err(Error::MixedTypes { first, other });
+            }
+            pieces.push((tensor, held(rows)));
+        }
+        let rows = pieces.iter().map(|(_, held)| held.len()).sum();
+        Ok(Self { matrix: Matrix { rows, columns, dtype: pieces[0].0.dtype() }, pieces })
+    }
+
     fn read(&self, mut first: usize, mut out: &mut [u8]) -> Result<()> {
         let row_bytes = self.matrix.columns * self.matrix.dtype.size();
         for (tensor, rows) in &self.pieces {
@@ -57,65 +91,35 @@ impl Stack<'_> {
 /// Goes through everything that a rank holds, so that loading and measuring cannot disagree.
 fn walk<M, V>(
     checkpoint: &Checkpoint,
-    (partition, rank): (&Partition, usize),
+    partition: &Partition,
+    rank: usize,
     mut on_matrix: impl FnMut(Stack) -> Result<M>,
-    mut on_vector: impl FnMut(Tensor, usize) -> Result<V>,
+    mut on_gains: impl FnMut(Tensor, usize) -> Result<V>,
 ) -> Result<Parts<M, V>> {
-    let config = checkpoint.config();
-    let (hidden, dim, group) = (config.hidden, config.head_dim, config.heads / config.kv_heads);
-    let mut vector =
-        |name: &str, len| on_vector(checkpoint.tensor(&format!("{name}.weight"), &[len])?, len);
-    let mut stack = |parts: &[(String, usize, Range<usize>)], columns| {
-        let mut pieces: Vec<(Tensor, _)> = Vec::new();
-        for (name, rows, held) in parts {
-            let tensor = checkpoint.tensor(&format!("{name}.weight"), &[*rows, columns])?;
-            if pieces.first().is_some_and(|(first, _)| first.dtype() != tensor.dtype()) {
-                return Err(Error::MixedTypes { first: parts[0].0.clone(), other: name.clone() });
-            }
-            pieces.push((tensor, held.clone()));
-        }
-        let rows = pieces.iter().map(|(_, held)| held.len()).sum();
-        on_matrix(Stack { matrix: Matrix { rows, columns, dtype: pieces[0].0.dtype() }, pieces })
+    let config @ &Config { vocabulary, hidden, .. } = checkpoint.config();
+    let mut gains = |prefix: &str, &Gains { name, len }: &Gains| {
+        on_gains(checkpoint.tensor(&format!("{prefix}{name}.weight"), &[len])?, len)
     };
-    let by_rows = |name: &str, rows| (name.to_owned(), rows, partition.held_rows(rank, rows));
-    let by_heads = |name: &str, per_kv_head: usize| {
-        let held = partition.kv_heads(rank, config.kv_heads);
-        (
-            name.to_owned(),
-            config.kv_heads * per_kv_head,
-            held.start * per_kv_head..held.end * per_kv_head,
-        )
+    let mut linear = |prefix: &str, projection: &Projection| {
+        let held = |rows| projection.held(partition, rank, rows);
+        let weight = on_matrix(Stack::find(checkpoint, prefix, projection, held)?)?;
+        Ok(Linear { weight, width: projection.width(partition, rank) })
     };
 
-    let embeddings = stack(&[by_rows("embed_tokens", config.vocabulary)], hidden)?;
+    let embeddings = linear("", &Projection::new("embed_tokens", vocabulary, hidden))?;
+    let layer = Layer::of(config);
     let layers = (0..config.layers).map(|index| {
-        let name = |part: &str| format!("layers.{index}.{part}");
-        let qkv = [("q", group * dim), ("k", dim), ("v", dim)]
-            .map(|(part, rows)| by_heads(&name(&format!("self_attn.{part}_proj")), rows));
-        Ok(Layer {
-            attention_norm: vector(&name("input_layernorm"), hidden)?,
-            qkv: stack(&qkv, hidden)?,
-            head_norms: match config.head_norms {
-                true => Some([
-                    vector(&name("self_attn.q_norm"), dim)?,
-                    vector(&name("self_attn.k_norm"), dim)?,
-                ]),
-                false => None,
-            },
-            attention_output: stack(
-                &[by_rows(&name("self_attn.o_proj"), hidden)],
-                config.heads * dim,
-            )?,
-            mlp_norm: vector(&name("post_attention_layernorm"), hidden)?,
-            gate: stack(&[by_rows(&name("mlp.gate_proj"), config.intermediate)], hidden)?,
-            up: stack(&[by_rows(&name("mlp.up_proj"), config.intermediate)], hidden)?,
-            down: stack(&[by_rows(&name("mlp.down_proj"), hidden)], config.intermediate)?,
-        })
+        let prefix = format!("layers.{index}.");
+        layer.try_map(|projection| linear(&prefix, projection), |norm| gains(&prefix, norm))
     });
     let layers = layers.collect::<Result<_>>()?;
-    let output =
-        (!config.tied_embeddings).then(|| stack(&[by_rows("lm_head", config.vocabulary)], hidden));
-    Ok(Parts { embeddings, layers, norm: vector("norm", hidden)?, output: output.transpose()? })
+    let own_head = || linear("", &Projection::new("lm_head", vocabulary, hidden));
+    let head = match (!config.tied_embeddings).then(own_head) {
+        None => Head::Tied,
+        Some(Err(Error::Checkpoint(CheckpointError::Missing(_)))) => Head::Absent,
+        Some(head) => Head::Own(head?.weight),
+    };
+    Ok(Parts { embeddings, layers, norm: gains("", &Gains { name: "norm", len: hidden })?, head })
 }
 
 /// The bytes of weights that a rank would hold. This reads no weights, and fails as loading would
@@ -131,7 +135,7 @@ pub fn weight_bytes<D: Device>(
         matrices = matrices.saturating_add(ops.weight_bytes(stack.matrix));
         Ok(())
     };
-    walk(checkpoint, (partition, rank), on_matrix, |_, len| {
+    walk(checkpoint, partition, rank, on_matrix, |_, len| {
         vectors += len * size_of::<f32>();
         Ok(())
     })?;
@@ -188,7 +192,8 @@ impl<D: Device, O: Ops<D>> SharedWeights<D, O> {
         let device = ops.device().clone();
         let weights = walk(
             checkpoint,
-            (partition, rank),
+            partition,
+            rank,
             |stack| ops.weight(stack.matrix, |first, out| stack.read(first, out)),
             |tensor, len| Ok(device.buffer(&read_gains(&tensor, len)?)?),
         )?;

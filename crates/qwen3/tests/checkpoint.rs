@@ -175,14 +175,6 @@ fn tied_embeddings_read_the_same_however_they_are_stored() {
 }
 
 #[test]
-fn untied_embeddings_need_an_output_layer() {
-    let folder = copy_of("qwen3-tied");
-    let config = config_text(&json!({"tie_word_embeddings": false}));
-    fs::write(folder.path().join("config.json"), config).unwrap();
-    assert_refused(Checkpoint::open(folder.path()), "no tensor `lm_head.weight`");
-}
-
-#[test]
 fn every_tensor_of_every_shard_reads_as_stored() {
     let folder = fixture("qwen3-untied-sharded");
     let checkpoint = Checkpoint::open(&folder).unwrap();

@@ -17,8 +17,7 @@ use headspan_tensor::Cpu;
 
 use headspan_launch::auto::this_host;
 use headspan_launch::{
-    DeviceKind, HostComm, LaunchOptions, Rank, Ranks, agree, all_gather_values,
-    host_name,
+    DeviceKind, HostComm, LaunchOptions, Rank, Ranks, agree, all_gather_values, host_name,
 };
 
 pub use self::error::MeasureError;
@@ -43,7 +42,8 @@ pub fn measure(options: &LaunchOptions) -> Result<Option<Machine>> {
     }
     let Some((mut machine, is_solo)) = Ranks::run(options, describe)? else { return Ok(None) };
     if is_solo {
-        let pair = LaunchOptions { ranks: Some(2), threads: Some(1), ..options.clone() };
+        let mut pair = options.clone();
+        (pair.ranks, pair.threads) = (Some(2), Some(1));
         let within_node = Ranks::run(&pair, |rank| link(&rank.comm, 1))?;
         machine.within_node = within_node.unwrap_or(machine.within_node);
     }

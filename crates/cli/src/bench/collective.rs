@@ -5,8 +5,8 @@ mod table;
 
 use anyhow::{Result, ensure};
 use headspan_comm::{Comm, Op};
-use headspan_tools::collective_bench::{Measurement, Row, Summary, Sweep};
 use headspan_engine::launch::{self, GpuComm, Rank, Ranks};
+use headspan_tools::collective_bench::{Measurement, Row, Summary, Sweep};
 use serde_json::json;
 
 pub(crate) use self::args::CollectiveArgs;

@@ -8,6 +8,7 @@ use headspan_qwen3::{Checkpoint, Model, SharedWeights, weight_bytes};
 use headspan_tensor::Cpu;
 
 use super::budget::Room;
+use super::options::Automatic;
 use super::{EngineOptions, KvCache, Result, Setup};
 use crate::launch::{DeviceKind, HostComm, LaunchError, Rank, all_gather_text, available_memory};
 use crate::plan;
@@ -38,8 +39,8 @@ impl CpuBackend {
         let choices = all_gather_text(comm, &options.activations.resolve(*isa).to_string())?;
         let activations = choices[0].parse().map_err(headspan_qwen3::Error::from)?;
         // Keys and values are far inside f16's range, and it has three more bits than bf16.
-        let setup =
-            Setup::new(rank, options, checkpoint, grid.partition(), (KvCache::F16, activations))?;
+        let automatic = Automatic { kv_cache: KvCache::F16, activations };
+        let setup = Setup::new(rank, options, checkpoint, grid.partition(), automatic)?;
         let ops = CpuOps::new(cpu.clone()).with_isa(*isa).map_err(LaunchError::from)?;
         let ops = ops.with_weights(setup.weights).with_activations(setup.activations);
         let attention = CpuAttention::new(cpu.clone()).with_isa(*isa).map_err(LaunchError::from)?;

@@ -8,6 +8,7 @@ use headspan_parallel::{Grid, Work};
 use headspan_qwen3::{self as qwen3, Checkpoint, Model, SharedWeights, weight_bytes};
 
 use super::budget::Room;
+use super::options::Automatic;
 use super::{EngineOptions, KvCache, Result, Setup};
 use crate::launch::{DeviceKind, Gpu, GpuComm, LaunchError, Rank};
 use crate::plan;
@@ -29,13 +30,14 @@ impl CudaBackend {
     /// Fails if a tensor is wrong, or if the ranks of this GPU cannot hold their weights. All ranks
     /// call this together.
     pub(super) fn new(
-        (rank, gpu): (&Rank, &Gpu),
+        rank: &Rank,
+        gpu: &Gpu,
         options: &EngineOptions,
         checkpoint: &Checkpoint,
     ) -> Result<Self> {
         let split = plan::resolve_model(rank, options, checkpoint)?;
         let grid = Grid::new(&gpu.device, &gpu.comm, &split, Work::Model)?;
-        let automatic = (KvCache::Bf16, Activations::Native);
+        let automatic = Automatic { kv_cache: KvCache::Bf16, activations: Activations::Native };
         let setup = Setup::new(rank, options, checkpoint, grid.partition(), automatic)?;
         let ops = CudaOps::new(gpu.device.clone()).map_err(qwen3::Error::from)?;
         let ops = ops.with_activations(setup.activations).with_host(rank.cpu.clone());

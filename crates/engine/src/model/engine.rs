@@ -5,7 +5,8 @@ use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use headspan_generate::{
-    Error as TextError, Feed, Generator, Limits, Message, Model, Options, Prompt, TextFiles, Wanted,
+    Error as TextError, Feed, Generator, Input, Limits, Message, Model, Options, Prompt, TextFiles,
+    Values, Want, Wanted,
 };
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -82,7 +83,17 @@ impl Engine {
         self.generator.model().budget.check([tokens.len()])?;
         let model = self.generator.clear()?;
         let mut chunks = tokens.chunks(chunk.map_or(usize::MAX, NonZeroUsize::get));
-        let outcome = chunks.try_for_each(|chunk| model.score(chunk, &mut rows));
+        let outcome = chunks.try_for_each(|chunk| {
+            // The ranks finish the step even if its reader has failed.
+            let mut read = Ok(());
+            let every_token = Input::new(0, chunk, Want::Logits { last: chunk.len() });
+            model.run(&[every_token], &mut |output| {
+                if let (Ok(()), Values::Logits(row)) = (&read, &output.values) {
+                    read = rows(row);
+                }
+            })?;
+            read
+        });
         outcome.and(model.truncate(0, 0).map_err(E::from))
     }
 

@@ -3,13 +3,12 @@
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel, sync_channel};
 
+use headspan_generate::TextFiles;
 use headspan_generate::hub::Progress;
-use headspan_generate::{Candidate, Feed, Limits, Model, TextFiles, Wanted};
 
-use super::budget::CacheBudget;
-use super::protocol::{Answer, Command, Order, Readout};
+use super::protocol::{Answer, Order};
 use super::service::{Line, Service};
-use super::{Engine, EngineOptions, Error, ModelSource, Result, Setup};
+use super::{Engine, EngineOptions, Error, ModelSource, RankedModel, Result};
 use crate::launch::Ranks;
 
 /// Ranks that have started and wait for a model, for as long as it takes.
@@ -28,8 +27,8 @@ pub struct Job {
 struct Running {
     orders: Sender<Order>,
     answers: Receiver<Answer>,
-    /// The inner error is one on which all ranks have agreed to stop.
-    ranks: Ranks<Result<()>, Error>,
+    /// Each ends as [`Service::run`] says.
+    ranks: Ranks<Option<Error>, Error>,
 }
 
 impl Job {
@@ -76,18 +75,18 @@ impl Job {
         let files = folder.map(TextFiles::read).transpose();
         let Answer::Loaded(loaded) = self.receive()? else { return Err(Error::Ended) };
         let (setup, budget) = *loaded;
-        let model = RankedModel { job: self, setup, budget, lengths: Vec::new() };
+        let model = RankedModel::new(self, setup, budget);
         Ok(Some(Engine::new(model, files?.unwrap_or_default())))
     }
 
     /// If the ranks have ended, the next [`receive`](Self::receive) says why.
-    fn send(&self, order: Order) {
+    pub(super) fn send(&self, order: Order) {
         if let Some(running) = &self.running {
             drop(running.orders.send(order));
         }
     }
 
-    fn receive(&mut self) -> Result<Answer> {
+    pub(super) fn receive(&mut self) -> Result<Answer> {
         match self.running.as_ref().and_then(|running| running.answers.recv().ok()) {
             Some(answer) => Ok(answer),
             None => self.end().and(Err(Error::Ended)),
@@ -95,10 +94,10 @@ impl Job {
     }
 
     /// Closes the line, which tells rank 0 to stop the others, and waits for this process's ranks.
-    fn end(&mut self) -> Result<()> {
+    pub(super) fn end(&mut self) -> Result<()> {
         let Some(Running { orders, answers, ranks }) = self.running.take() else { return Ok(()) };
         drop((orders, answers));
-        ranks.join()?.unwrap_or(Ok(()))
+        ranks.join()?.flatten().map_or(Ok(()), Err)
     }
 }
 
@@ -107,78 +106,5 @@ impl Drop for Job {
         if let Err(error) = self.end() {
             tracing::debug!("the ranks ended with: {error}");
         }
-    }
-}
-
-/// A model on its ranks, as the [`Model`] that an [`Engine`] generates with.
-#[derive(Debug)]
-pub(super) struct RankedModel {
-    job: Job,
-    pub(super) setup: Setup,
-    pub(super) budget: CacheBudget,
-    /// The tokens in each sequence that has been used.
-    lengths: Vec<usize>,
-}
-
-impl RankedModel {
-    pub(super) fn ask(&mut self, command: Command) -> Result<Answer> {
-        self.job.send(Order::Run(command));
-        self.job.receive()
-    }
-
-    /// Appends tokens to distinct sequences, unless their cache would not fit.
-    fn append(&mut self, feeds: &[Feed<'_>], readout: Readout) -> Result<Answer> {
-        let mut lengths = self.lengths.clone();
-        for feed in feeds {
-            lengths.resize(lengths.len().max(feed.sequence + 1), 0);
-            lengths[feed.sequence] += feed.tokens.len();
-        }
-        self.budget.check(lengths.iter().copied())?;
-        self.lengths = lengths;
-        let feeds = feeds.iter().map(|feed| (feed.sequence, feed.tokens.to_vec())).collect();
-        self.ask(Command::Feed(feeds, readout))
-    }
-
-    /// Appends tokens to the first sequence, and hands `rows` their logits a slice at a time.
-    pub(super) fn score<E: From<Error>>(
-        &mut self,
-        tokens: &[u32],
-        rows: &mut impl FnMut(&[f32]) -> Result<(), E>,
-    ) -> Result<(), E> {
-        let mut answer = self.append(&[Feed { sequence: 0, tokens }], Readout::Every)?;
-        // The ranks finish the command even if its reader has failed.
-        let mut outcome = Ok(());
-        while let Answer::Rows(slice) = answer {
-            outcome = outcome.and_then(|()| rows(&slice));
-            answer = self.job.receive()?;
-        }
-        outcome
-    }
-
-    pub(super) fn end(&mut self) -> Result<()> {
-        self.job.end()
-    }
-}
-
-impl Model for RankedModel {
-    type Error = Error;
-
-    fn limits(&self) -> Limits {
-        self.setup.limits
-    }
-
-    fn feed(&mut self, feeds: &[Feed<'_>], wanted: Wanted) -> Result<Vec<Vec<Candidate>>> {
-        let Wanted { below, top, .. } = wanted;
-        match self.append(feeds, Readout::Next { below, top })? {
-            Answer::Candidates(candidates) => Ok(candidates),
-            _ => Err(Error::Ended),
-        }
-    }
-
-    fn truncate(&mut self, sequence: usize, len: usize) -> Result<()> {
-        if let Some(held) = self.lengths.get_mut(sequence) {
-            *held = len.min(*held);
-        }
-        self.ask(Command::Truncate { sequence, len }).map(drop)
     }
 }

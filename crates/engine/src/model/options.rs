@@ -195,14 +195,19 @@ pub struct Setup {
     pub limits: Limits,
 }
 
+/// What a back end makes of the options that say `Auto`.
+pub(super) struct Automatic {
+    pub(super) kv_cache: KvCache,
+    pub(super) activations: Activations,
+}
+
 impl Setup {
-    /// `automatic` is what the back end makes of the options that say `Auto`.
     pub(super) fn new(
         rank: &Rank,
         options: &EngineOptions,
         checkpoint: &Checkpoint,
         partition: &Partition,
-        automatic: (KvCache, Activations),
+        automatic: Automatic,
     ) -> Result<Self> {
         let EngineOptions { weights, kv_cache, activations, .. } = *options;
         Ok(Self {
@@ -212,8 +217,12 @@ impl Setup {
             isa: rank.isa,
             strategy: partition.strategy(),
             weights,
-            kv_cache: if kv_cache == KvCache::Auto { automatic.0 } else { kv_cache },
-            activations: if activations == Activations::Auto { automatic.1 } else { activations },
+            kv_cache: if kv_cache == KvCache::Auto { automatic.kv_cache } else { kv_cache },
+            activations: if activations == Activations::Auto {
+                automatic.activations
+            } else {
+                activations
+            },
             limits: options.limits(checkpoint.config())?,
         })
     }

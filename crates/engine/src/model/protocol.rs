@@ -6,30 +6,33 @@
 use std::sync::Arc;
 
 use headspan_comm::Comm;
-use headspan_generate::Candidate;
-use headspan_qwen3::Checkpoint;
+use headspan_qwen3::{Checkpoint, Input, Output};
 use serde::{Deserialize, Serialize};
 
 use super::budget::CacheBudget;
 use super::{Error, Setup};
 
-/// The first broadcast of a command. It holds the length, and all of a decoding step.
-const PACKET_BYTES: usize = 256;
+/// The first broadcast of a command. It holds the length, and a few sequences' step of decoding.
+const PACKET_BYTES: usize = 1024;
 const LENGTH_BYTES: usize = size_of::<u64>();
 
 /// From a process's caller to its first rank.
 pub(super) enum Order {
     /// The first order: the model's files are ready, or why they never will be.
     Load(Result<Arc<Checkpoint>, Box<Error>>),
-    Run(Command),
+    Obey(Command),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) enum Command {
-    /// Appends tokens to sequences.
-    Feed(Vec<(usize, Vec<u32>)>, Readout),
+    Run(Vec<Input<'static>>),
     Truncate {
         sequence: usize,
+        len: usize,
+    },
+    Fork {
+        from: usize,
+        to: usize,
         len: usize,
     },
     PeakMemory,
@@ -39,19 +42,16 @@ pub(super) enum Command {
     Stop,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(super) enum Readout {
-    /// For each feed, the candidates for its next token among the ids below a limit.
-    Next { below: usize, top: Option<usize> },
-    /// The logits after every token.
-    Every,
-}
-
-/// From rank 0 to its caller. Each order gets one, after any number of `Rows`.
+/// From rank 0 to its caller. Each order gets one, after any number of `Outputs`.
 pub(super) enum Answer {
     Loaded(Box<(Setup, CacheBudget)>),
-    Rows(Vec<f32>),
-    Candidates(Vec<Vec<Candidate>>),
+    Outputs(Vec<Output<'static>>),
+    /// The last of a step's outputs.
+    Ran(Vec<Output<'static>>),
+    /// The inputs were wrong. Nothing ran, and the ranks go on.
+    Refused(headspan_qwen3::Error),
+    /// The tokens that the new sequence has.
+    Forked(usize),
     PeakMemory(u64),
     Done,
 }

@@ -8,23 +8,23 @@ use std::time::Duration;
 
 use headspan_attention::Attention;
 use headspan_comm::{Comm, Op};
-use headspan_generate::Candidate;
 use headspan_ops::Ops;
 use headspan_parallel::Partition;
-use headspan_qwen3::{self as qwen3, Checkpoint, Config, Feed, Model, Prediction};
+use headspan_qwen3::{Checkpoint, Config, Input, Model, Values};
 use headspan_tensor::Device;
 
 use super::backend::{CpuBackend, CpuWeights};
 use super::budget::{CacheBudget, Room};
 use super::cuda_backend::CudaBackend;
-use super::protocol::{self, Answer, Command, Order, Readout};
+use super::failure::{Failure, alike, together};
+use super::protocol::{self, Answer, Command, Order};
 use super::{EngineOptions, Error, Result, Setup};
-use crate::launch::{HostComm, Rank, agree, all_gather_text, all_gather_values, peak_memory};
+use crate::launch::{HostComm, Rank, all_gather_values, peak_memory};
 
 /// Ticks in one deadline, so that a late one does no harm.
 const TICKS_PER_TIMEOUT: u32 = 8;
 
-/// Logits go to the caller in slices of about this many, 4 MB.
+/// Outputs go to the caller in slices of about this many values, 4 MB.
 const SLICE_VALUES: usize = 1 << 20;
 
 /// The ranks' end of the line to their process's caller.
@@ -49,36 +49,31 @@ pub(super) struct Service {
     weights: CpuWeights,
 }
 
-/// The outer error is this rank's alone. The inner one is known to all ranks, which then end in
-/// good order and leave it to rank 0 to report.
-type Agreed<T> = Result<Result<T>>;
-
-/// Unwraps an [`Agreed`] value, or returns either error.
-macro_rules! agreed {
-    ($outcome:expr) => {
-        match $outcome? {
-            Ok(value) => value,
-            Err(error) => return Ok(Err(error)),
-        }
-    };
-}
-
 impl Service {
     pub(super) fn new(options: &EngineOptions, line: Line) -> Self {
         let (checkpoint, weights) = Default::default();
         Self { options: options.clone(), line: Mutex::new(Some(line)), checkpoint, weights }
     }
 
-    pub(super) fn run(&self, rank: Rank) -> Agreed<()> {
+    /// A rank that ends normally gives the error on which all have agreed to stop, if there is one.
+    pub(super) fn run(&self, rank: Rank) -> Result<Option<Error>> {
+        match self.serve(rank) {
+            Ok(()) => Ok(None),
+            Err(Failure::Agreed(error)) => Ok(Some(error)),
+            Err(Failure::Own(error)) => Err(error),
+        }
+    }
+
+    fn serve(&self, rank: Rank) -> Result<(), Failure> {
         let comm = &rank.comm;
         let is_first_here = comm.rank() == 0 || !matches!(comm, HostComm::Shm(_));
         let line = self.line.lock().ok().and_then(|mut line| line.take_if(|_| is_first_here));
         // Dropping the line tells the caller that its ranks have ended, even after a panic.
         let line = line.as_ref();
 
-        agreed!(alike(comm, &self.options.facts()));
-        let checkpoint = agreed!(self.await_checkpoint(comm, line));
-        agreed!(alike(comm, &describe(checkpoint)));
+        alike(comm, &self.options.facts())?;
+        let checkpoint = self.await_checkpoint(comm, line)?;
+        alike(comm, &describe(checkpoint))?;
         let line = line.filter(|_| comm.rank() == 0);
         let announce = |setup: Setup, room: Room, partition: &Partition| -> Result<()> {
             let rooms = all_gather_values(comm, &room)?;
@@ -93,23 +88,26 @@ impl Service {
         };
         // All ranks look at the free memory before any takes some.
         if let Some(gpu) = &rank.gpu {
-            let backend =
-                agreed!(pool(comm, CudaBackend::new((&rank, gpu), &self.options, checkpoint)));
+            let backend = together(comm, CudaBackend::new(&rank, gpu, &self.options, checkpoint))?;
             let (setup, room) = (backend.setup.clone(), backend.room);
-            let mut model = agreed!(pool(comm, backend.load(checkpoint)));
+            let mut model = together(comm, backend.load(checkpoint))?;
             announce(setup, room, model.grid().partition())?;
-            return self.obey(&mut model, comm, line, &|| gpu.memory_in_use()).map(Ok);
+            return Ok(self.obey(&mut model, comm, line, &|| gpu.memory_in_use())?);
         }
-        let backend = agreed!(pool(comm, CpuBackend::new(&rank, &self.options, checkpoint)));
+        let backend = together(comm, CpuBackend::new(&rank, &self.options, checkpoint))?;
         let (setup, room) = (backend.setup.clone(), backend.room);
-        let mut model = agreed!(pool(comm, backend.load(checkpoint, &self.weights)));
+        let mut model = together(comm, backend.load(checkpoint, &self.weights))?;
         announce(setup, room, model.grid().partition())?;
-        self.obey(&mut model, comm, line, &peak_memory).map(Ok)
+        Ok(self.obey(&mut model, comm, line, &peak_memory)?)
     }
 
     /// Meets the other ranks once a tick until every process has its files. A download may take
     /// far longer than the deadline, on any node.
-    fn await_checkpoint(&self, comm: &HostComm, line: Option<&Line>) -> Agreed<&Checkpoint> {
+    fn await_checkpoint(
+        &self,
+        comm: &HostComm,
+        line: Option<&Line>,
+    ) -> Result<&Checkpoint, Failure> {
         loop {
             let waiting = line.filter(|_| self.checkpoint.get().is_none());
             let news = match waiting.map(|line| line.orders.recv_timeout(self.tick())) {
@@ -117,12 +115,12 @@ impl Service {
                 Some(Err(RecvTimeoutError::Timeout)) => Ok(false),
                 Some(Ok(Order::Load(Ok(opened)))) => Ok(self.checkpoint.set(opened).is_ok()),
                 Some(Ok(Order::Load(Err(error)))) => Err(*error),
-                Some(Ok(Order::Run(_)) | Err(_)) => Err(Error::Ended),
+                Some(Ok(Order::Obey(_)) | Err(_)) => Err(Error::Ended),
             };
-            let mut ready = [u8::from(agreed!(pool(comm, news)))];
+            let mut ready = [u8::from(together(comm, news)?)];
             comm.all_reduce(None, &mut ready[..], Op::Min)?;
             if let (Some(checkpoint), [1]) = (self.checkpoint.get(), ready) {
-                return Ok(Ok(checkpoint));
+                return Ok(checkpoint);
             }
         }
     }
@@ -138,20 +136,21 @@ impl Service {
         let mut peak = [0];
         loop {
             let command = line.map(|line| match line.orders.recv_timeout(self.tick()) {
-                Ok(Order::Run(command)) => command,
+                Ok(Order::Obey(command)) => command,
                 Err(RecvTimeoutError::Timeout) => Command::Tick,
                 Ok(Order::Load(_)) | Err(RecvTimeoutError::Disconnected) => Command::Stop,
             });
             let answer = match protocol::broadcast(comm, command)? {
                 Command::Tick => continue,
                 Command::Stop => return Ok(()),
-                Command::Feed(feeds, readout) => feed(model, &feeds, readout, line)?,
+                Command::Run(inputs) => run_step(model, &inputs, line)?,
                 Command::Truncate { sequence, len } => {
                     // Only this gives memory back.
                     peak[0] = memory_in_use().max(peak[0]);
                     model.truncate(sequence, len);
                     Answer::Done
                 }
+                Command::Fork { from, to, len } => Answer::Forked(model.fork(from, to, len)?),
                 Command::RestartProfile => {
                     crate::profile::restart();
                     Answer::Done
@@ -173,61 +172,30 @@ impl Service {
     }
 }
 
-fn feed<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>>(
+/// Runs one step. Rank 0 sends its caller the outputs in slices, so that few exist at once.
+fn run_step<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>>(
     model: &mut Model<D, O, A, C>,
-    feeds: &[(usize, Vec<u32>)],
-    readout: Readout,
+    inputs: &[Input],
     line: Option<&Line>,
 ) -> Result<Answer> {
-    let feeds: Vec<_> =
-        feeds.iter().map(|(sequence, tokens)| Feed { sequence: *sequence, tokens }).collect();
-    match readout {
-        Readout::Next { below, top } => {
-            let readout = top.map_or(qwen3::Readout::Last, |k| qwen3::Readout::Top { k, below });
-            let mut candidates = vec![Vec::new(); feeds.len()];
-            let candidate = |(id, logit)| Candidate { id, logit };
-            model.feed(&feeds, readout, |feed, _, prediction| match prediction {
-                Prediction::Top(top) => candidates[feed].extend(top.iter().copied().map(candidate)),
-                Prediction::Logits(logits) => {
-                    candidates[feed].extend((0..).zip(logits.iter().copied()).map(candidate));
-                }
-                _ => {}
-            })?;
-            Ok(Answer::Candidates(candidates))
+    let send = |slice| line.map_or((), |line| line.answer(Answer::Outputs(slice)));
+    let (mut slice, mut len) = (Vec::new(), 0);
+    let outcome = model.run(inputs, |output| {
+        len += match &output.values {
+            Values::Top(top) => top.len(),
+            Values::Logits(row) | Values::Chosen(row) | Values::Hidden(row) => row.len(),
+        };
+        slice.push(output.into_static());
+        if len >= SLICE_VALUES {
+            send(mem::take(&mut slice));
+            len = 0;
         }
-        Readout::Every => {
-            let mut slice = Vec::new();
-            let send = |slice| line.map_or((), |line| line.answer(Answer::Rows(slice)));
-            model.feed(&feeds, qwen3::Readout::All, |_, _, prediction| {
-                if let Prediction::Logits(row) = prediction {
-                    slice.extend(row);
-                }
-                if slice.len() >= SLICE_VALUES {
-                    send(mem::take(&mut slice));
-                }
-            })?;
-            send(slice);
-            Ok(Answer::Done)
-        }
+    });
+    match outcome {
+        Ok(()) => Ok(Answer::Ran(slice)),
+        Err(refusal) if refusal.is_refusal() => Ok(Answer::Refused(refusal)),
+        Err(error) => Err(error.into()),
     }
-}
-
-/// Makes one rank's failure known to all.
-fn pool<T>(comm: &HostComm, own: Result<T>) -> Agreed<T> {
-    let message = own.as_ref().err().map_or(String::new(), Error::to_string);
-    let messages = match all_gather_text(comm, &message) {
-        Ok(messages) => messages,
-        Err(error) => return Err(own.err().unwrap_or(error.into())),
-    };
-    let failed = messages.into_iter().enumerate().find(|(_, message)| !message.is_empty());
-    Ok(own.and_then(|value| match failed {
-        Some((rank, message)) => Err(Error::OtherRank { rank, message }),
-        None => Ok(value),
-    }))
-}
-
-fn alike(comm: &HostComm, facts: &[(&str, String)]) -> Agreed<()> {
-    pool(comm, agree(comm, facts).map_err(Error::from))
 }
 
 /// What tells models apart, although each node may keep its copy under another path. Training

@@ -23,6 +23,7 @@ mod attention;
 mod hardware;
 mod machine;
 mod model;
+mod product;
 
 use headspan_attention::{Algorithm, Heads};
 
@@ -33,6 +34,7 @@ use self::hardware::Hardware;
 pub use self::machine::{Ceiling, Efficiency, Link, Machine, MachineError};
 use self::model::Steps;
 pub use self::model::{ModelWork, Request, Weights};
+pub use self::product::Product;
 use crate::{GridShape, Partition, Result, Split, Strategy, Work};
 
 /// A gain smaller than this is below what the model can tell, and not worth more ranks or the loss
@@ -80,7 +82,7 @@ pub struct Workload {
 #[derive(Debug, Clone)]
 enum Kind {
     Attention(AttentionWork),
-    Model(ModelWork),
+    Model(ModelWork, Vec<Product>),
 }
 
 /// What one way to split a [`Workload`] would take.
@@ -141,9 +143,14 @@ impl Workload {
         Self { kind: Kind::Attention(work), algorithm: Algorithm::default() }
     }
 
-    /// A model's prefill and decode, with the flash kernel.
+    /// A dense model's prefill and decode, with the flash kernel.
     pub fn model(work: ModelWork) -> Self {
-        Self { kind: Kind::Model(work), algorithm: Algorithm::default() }
+        Self::layers(work, work.dense_products())
+    }
+
+    /// The same for a model that lists the `products` of its layers itself.
+    pub fn layers(work: ModelWork, products: Vec<Product>) -> Self {
+        Self { kind: Kind::Model(work, products), algorithm: Algorithm::default() }
     }
 
     /// Replaces the kernel.
@@ -170,7 +177,7 @@ impl Workload {
         use Strategy::*;
         let strategies = match self.kind {
             Kind::Attention(_) => [Headwise, Rows, Sequence, Hybrid],
-            Kind::Model(_) => [Headwise, Data, Sequence, Hybrid],
+            Kind::Model(..) => [Headwise, Data, Sequence, Hybrid],
         };
         let predict = |strategy| self.predict(&Split::new(strategy), machine, placement);
         strategies.into_iter().map(predict).collect()
@@ -218,12 +225,13 @@ impl Workload {
                 let (cost, footprint) = (shards.cost(), shards.footprint());
                 (partition, cost, Cost::default(), footprint)
             }
-            Kind::Model(work) => {
+            Kind::Model(work, products) => {
                 let (fast, slow) = (partition(Work::Model, false)?, partition(Work::Model, true)?);
                 let busy =
                     if fast.strategy() == Strategy::Data { work.request.batch } else { ranks };
                 let hardware = Hardware::new(machine, placement, busy);
-                let steps = |partition| Steps::new(work, self.algorithm, partition, &hardware);
+                let steps =
+                    |partition| Steps::new(work, products, self.algorithm, partition, &hardware);
                 let step_seconds = |partition| steps(partition).decode_step().seconds();
                 let partition =
                     if step_seconds(&slow) < step_seconds(&fast) { &slow } else { &fast };

@@ -6,8 +6,8 @@ use std::ops::Range;
 use headspan_attention::{Algorithm, CacheShape, Heads};
 use headspan_tensor::DType;
 
-use super::Footprint;
 use super::hardware::{Attend, Cost, Group, Hardware};
+use super::{Footprint, Product};
 use crate::{Chunk, GridShape, Partition, StepLayout, Strategy};
 
 /// Longer prompts and replies, which no model takes, are costed as this long.
@@ -108,16 +108,31 @@ impl Default for ModelWork {
     }
 }
 
+impl ModelWork {
+    /// The products of a layer that is known only by these sizes.
+    pub(super) fn dense_products(&self) -> Vec<Product> {
+        let Heads { query, kv, key_dim, value_dim } = self.cache.heads;
+        let width = |heads: usize, dim| heads.saturating_mul(dim);
+        let qkv = width(query.saturating_add(kv), key_dim).saturating_add(width(kv, value_dim));
+        vec![
+            Product { by_heads: true, ..Product::new(qkv, self.hidden) },
+            Product::new(self.hidden, width(query, value_dim)),
+            Product { matrices: 2, ..Product::new(self.intermediate, self.hidden) },
+            Product::new(self.hidden, self.intermediate),
+        ]
+    }
+}
+
 /// Rank 0 of a model.
 pub(super) struct Steps<'a> {
     work: &'a ModelWork,
+    products: &'a [Product],
     algorithm: Algorithm,
     partition: &'a Partition,
     hardware: &'a Hardware<'a>,
     /// The sequences of its team.
     batch: usize,
-    /// The widths of the queries, keys and values together, and of attention's result.
-    qkv: f64,
+    /// The width of attention's result.
     attended: f64,
     /// Its part of the KV heads.
     head_share: f64,
@@ -126,20 +141,21 @@ pub(super) struct Steps<'a> {
 impl<'a> Steps<'a> {
     pub(super) fn new(
         work: &'a ModelWork,
+        products: &'a [Product],
         algorithm: Algorithm,
         partition: &'a Partition,
         hardware: &'a Hardware<'a>,
     ) -> Self {
         let teams =
             if partition.strategy() == Strategy::Data { hardware.placement.ranks } else { 1 };
-        let Heads { query, kv, key_dim, value_dim } = work.cache.heads;
+        let Heads { query, kv, value_dim, .. } = work.cache.heads;
         Self {
             work,
+            products,
             algorithm,
             partition,
             hardware,
             batch: work.request.batch.div_ceil(teams),
-            qkv: (query as f64 + kv as f64) * key_dim as f64 + kv as f64 * value_dim as f64,
             attended: query as f64 * value_dim as f64,
             head_share: partition.kv_heads(0, kv).len() as f64 / kv.max(1) as f64,
         }
@@ -169,37 +185,44 @@ impl<'a> Steps<'a> {
     }
 
     pub(super) fn footprint(&self) -> Footprint {
-        let ModelWork { cache, hidden, intermediate, vocabulary, request, .. } = *self.work;
+        let ModelWork { cache, hidden, vocabulary, request, .. } = *self.work;
         let spans = self.partition.shape().spans as f64;
-        let matrices = if self.work.tied_embeddings { 1.0 } else { 2.0 };
-        let embeddings = matrices * self.held_rows(vocabulary) * hidden as f64;
-        let weights = cache.layers as f64 * self.layer_weights() + embeddings;
+        let tables = if self.work.tied_embeddings { 1.0 } else { 2.0 };
+        let layer: f64 = self.products.iter().map(|product| self.held_bytes(product)).sum();
+        let table = self.held_bytes(&Product::new(vocabulary, hidden));
 
         let cached = self.batch as f64 * (request.prompt as f64 + request.decode as f64) / spans;
         let step =
             (self.batch as f64 * request.prompt as f64).min(self.partition.step_tokens() as f64);
         // The widest input is held twice, once rounded, and a gathered product once more.
-        let widths = 3.0 * hidden as f64
-            + self.qkv * self.head_share
-            + self.attended
-            + 2.5 * intermediate as f64;
+        let widest = self.products.iter().map(|product| product.inputs).max().unwrap_or(0);
+        let widths = 3.0 * hidden as f64 + self.own_qkv() + self.attended + 2.5 * widest as f64;
         Footprint {
-            shared: weights * self.work.weights.bytes(),
+            shared: cache.layers as f64 * layer + tables * table,
             own: cached * self.head_share * cache.bytes_per_token() as f64
                 + step / spans * widths * ACTIVATION_BYTES,
             root: 0.0,
         }
     }
 
-    fn held_rows(&self, rows: usize) -> f64 {
-        self.partition.held_rows(0, rows).len() as f64
+    fn held_rows(&self, product: &Product) -> f64 {
+        match product.by_heads {
+            true => product.outputs as f64 * self.head_share,
+            false => self.partition.held_rows(0, product.outputs).len() as f64,
+        }
     }
 
-    /// The weights that it holds of one layer.
-    fn layer_weights(&self) -> f64 {
-        let ModelWork { hidden, intermediate, .. } = *self.work;
-        hidden as f64 * (self.qkv * self.head_share + 2.0 * self.held_rows(intermediate))
-            + self.held_rows(hidden) * (self.attended + intermediate as f64)
+    fn held_weights(&self, product: &Product) -> f64 {
+        self.held_rows(product) * product.inputs as f64 * product.matrices as f64
+    }
+
+    fn held_bytes(&self, product: &Product) -> f64 {
+        self.held_weights(product) * product.weight_bytes.unwrap_or(self.work.weights.bytes())
+    }
+
+    /// The width of its queries, keys and values together.
+    fn own_qkv(&self) -> f64 {
+        self.products.iter().filter(|each| each.by_heads).map(|each| self.held_rows(each)).sum()
     }
 
     /// The same `tokens` of every sequence, in as few steps as hold them.
@@ -211,10 +234,11 @@ impl<'a> Steps<'a> {
     }
 
     fn step(&self, sequences: usize, tokens: &Range<usize>, predicts: bool) -> Cost {
-        let ModelWork { cache, hidden, intermediate, vocabulary, .. } = *self.work;
+        let ModelWork { cache, hidden, vocabulary, .. } = *self.work;
         let (hardware, grid) = (self.hardware, self.partition.shape());
         let (heads, spans) = (hardware.heads(grid), hardware.spans(grid));
-        let layer_rows = self.qkv as usize + 2 * hidden + intermediate;
+        let layer_rows =
+            self.products.iter().map(|each| each.outputs).fold(0, usize::saturating_add);
         // Both sides of the choice grow alike with the number of equal chunks.
         let chunk = Chunk { id: 0, tokens: tokens.clone() };
         let layout = StepLayout::choose(self.partition, cache, layer_rows, &[chunk]);
@@ -229,40 +253,40 @@ impl<'a> Steps<'a> {
             let interleaved = if group.ranks > 1.0 && own_tokens > 1.0 { bytes } else { 0.0 };
             group.all_gather(bytes) + hardware.copy(interleaved)
         };
-        let products = |group| {
-            [hidden, intermediate, hidden].map(|rows| gather(group, rows as f64)).into_iter().sum()
+        let product = |product: &Product| {
+            let (outputs, held) = (product.outputs as f64, self.held_rows(product));
+            let (sharers, gathered) = match (layout, product.by_heads) {
+                (StepLayout::Rows, true) => (spans.ranks, gather(spans, held)),
+                (StepLayout::Rows, false) => (spans.ranks, gather(hardware.world(), outputs)),
+                (_, true) => (1.0, Cost::default()),
+                (_, false) => (1.0, gather(heads, outputs)),
+            };
+            self.linear(product, sharers, own_tokens) + gathered
         };
-        let own_qkv = self.qkv * self.head_share;
-        let (weights, gathers): (f64, Cost) = match layout {
-            StepLayout::Rows => (
-                self.layer_weights() / spans.ranks,
-                gather(spans, own_qkv) + products(hardware.world()),
-            ),
-            _ => (self.layer_weights(), products(heads)),
-        };
-        let row_wise = NORM_PASSES * hidden as f64 + ROTATION_PASSES * own_qkv;
-        let layer = self.linear(weights, own_tokens)
+        let row_wise = NORM_PASSES * hidden as f64 + ROTATION_PASSES * self.own_qkv();
+        let layer = self.products.iter().map(product).sum::<Cost>()
             + hardware.kernel(0.0, own_tokens * row_wise * ACTIVATION_BYTES)
             + self.attention(layout, sequences as f64, own as f64, tokens)
-            + gather(heads, self.attended)
-            + gathers;
+            + gather(heads, self.attended);
 
         let embedding = heads.all_gather(own_tokens * hidden as f64 * ACTIVATION_BYTES) * 2.0;
-        let output = self.held_rows(vocabulary) * hidden as f64 / spans.ranks;
+        let output = Product::new(vocabulary, hidden);
         layer * cache.layers as f64
             + embedding
-            + self.linear(output, sequences as f64) * f64::from(predicts)
+            + self.linear(&output, spans.ranks, sequences as f64) * f64::from(predicts)
             + hardware.world().all_gather(0.0) * STEP_MESSAGES
     }
 
-    fn linear(&self, weights: f64, tokens: f64) -> Cost {
+    /// Its part of a product whose held rows so many ranks share.
+    fn linear(&self, product: &Product, sharers: f64, tokens: f64) -> Cost {
         let efficiency = &self.hardware.machine.efficiency;
         let (multiplying, reading) = match self.work.weights {
             Weights::Bf16 => (efficiency.linear_bf16, efficiency.read_weights),
             Weights::Float(_) => (efficiency.linear_f32, efficiency.read_weights),
             Weights::Q8 => (efficiency.linear_q8, efficiency.read_q8_weights),
         };
-        let bytes = weights * self.work.weights.bytes();
+        let (weights, bytes) =
+            (self.held_weights(product) / sharers, self.held_bytes(product) / sharers);
         self.hardware.kernel(2.0 * weights * tokens / multiplying, bytes / reading)
     }
 

@@ -160,6 +160,13 @@ impl<D: Device, A: Attention<D>, C: Comm<D>> Step<D, A, C> {
         self.problem.sequences.iter().map(|sequence| sequence.queries)
     }
 
+    /// The same one by one, each as its chunk's index and its own in that chunk.
+    pub fn own_tokens(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.token_positions().enumerate().flat_map(|(chunk, positions)| {
+            positions.runs().flat_map(|(_, run)| run).map(move |offset| (chunk, offset))
+        })
+    }
+
     /// Where this rank has a chunk's token among its [`tokens`](Self::tokens), if it has it.
     pub fn token_row(&self, chunk: usize, token: usize) -> Option<usize> {
         let (sequence, queries, _) = self.problem.placed().nth(chunk)?;
@@ -231,6 +238,13 @@ impl<D: Device, A: Attention<D>, C: Comm<D>> Step<D, A, C> {
         self.columns.gather(&self.grid.heads, all.kv * group_width, columns_of, out, |_, part| {
             self.attender.attend(&self.grid.spans, &self.problem, self.layout, layer, qkv, part)
         })
+    }
+
+    /// Replaces sequence `to` by the first `len` tokens of `from`, without copying them. Returns
+    /// whether this rank could share all that it holds of those.
+    pub fn fork(&mut self, from: usize, to: usize, len: usize) -> bool {
+        let held = self.grid.partition().positions(self.grid.spans.rank(), 0..len).len();
+        self.attender.kernel.fork(&mut self.attender.cache, from, to, held) == held
     }
 
     /// Forgets all but the first `len` tokens of a sequence.

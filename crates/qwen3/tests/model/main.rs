@@ -2,7 +2,9 @@
 
 mod ranks;
 mod transformers;
+mod wants;
 
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use headspan_attention_cpu::{Algorithm, CpuAttention, Isa};
@@ -21,9 +23,12 @@ struct Fixture {
 }
 
 impl Fixture {
+    fn folder(name: &str) -> PathBuf {
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+    }
+
     fn open(name: &str) -> Self {
-        let folder =
-            std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name);
+        let folder = Self::folder(name);
         let bytes = std::fs::read(folder.join("expected.safetensors")).unwrap();
         let expected = safetensors::SafeTensors::deserialize(&bytes).unwrap();
         let data = |name| expected.tensor(name).unwrap().data();

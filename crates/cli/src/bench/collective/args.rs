@@ -6,8 +6,8 @@ use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Arg, Args, value_parser};
 use headspan_comm::Op;
-use headspan_tools::collective_bench::{Collective, Step, Sweep, Timing};
 use headspan_tensor::DType;
+use headspan_tools::collective_bench::{Collective, Step, Sweep, Timing};
 
 use crate::compute::ComputeArgs;
 use crate::{exit, size};

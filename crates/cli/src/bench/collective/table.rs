@@ -1,7 +1,7 @@
 //! The output of nccl-tests, column for column, since scripts parse it.
 
-use headspan_tools::collective_bench::{Collective, Measurement, Row, Step, Summary, Sweep};
 use headspan_engine::launch::Gpu;
+use headspan_tools::collective_bench::{Collective, Measurement, Row, Step, Summary, Sweep};
 
 use super::args::{OPS, TYPES, name_of};
 

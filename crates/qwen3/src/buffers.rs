@@ -1,0 +1,100 @@
+//! What a step works in, kept so that decoding allocates nothing.
+
+use headspan_parallel::Partition;
+use headspan_tensor::{Device, Slice};
+
+use crate::layer::Layer;
+use crate::rotary::Rotary;
+use crate::{Config, Result};
+
+/// A step's inputs and activations, each `[tokens, width]`.
+pub(crate) struct Tensors<'a, D: Device> {
+    pub(crate) tokens: &'a D::Slice<u32>,
+    pub(crate) angles: &'a D::Slice<f32>,
+    pub(crate) residual: &'a mut D::Slice<f32>,
+    /// What the last block adds to the residual. The next norm does the adding.
+    pub(crate) update: &'a mut D::Slice<f32>,
+    /// After the pass, the final hidden states.
+    pub(crate) normed: &'a mut D::Slice<f32>,
+    pub(crate) qkv: &'a mut D::Slice<f32>,
+    pub(crate) attended: &'a mut D::Slice<f32>,
+    pub(crate) gated: &'a mut D::Slice<f32>,
+}
+
+pub(crate) struct Buffers<D: Device> {
+    device: D,
+    rotary: Rotary,
+    host_tokens: Vec<u32>,
+    host_angles: Vec<f32>,
+    tokens: D::Buffer<u32>,
+    angles: D::Buffer<f32>,
+    /// The widths of `normed`, `residual`, `update`, `qkv`, `attended` and `gated`.
+    widths: [usize; 6],
+    /// Those six, one after another.
+    activations: D::Buffer<f32>,
+}
+
+impl<D: Device> Buffers<D> {
+    pub(crate) fn new(
+        device: &D,
+        config: &Config,
+        partition: &Partition,
+        rank: usize,
+    ) -> Result<Self> {
+        let (Layer { qkv, attention_output, down, .. }, hidden) =
+            (Layer::of(config), config.hidden);
+        let qkv = qkv.width(partition, rank);
+        Ok(Self {
+            device: device.clone(),
+            rotary: Rotary::new(config),
+            host_tokens: Vec::new(),
+            host_angles: Vec::new(),
+            tokens: device.zeros(0)?,
+            angles: device.zeros(0)?,
+            widths: [hidden, hidden, hidden, qkv, attention_output.inputs, down.inputs],
+            activations: device.zeros(0)?,
+        })
+    }
+
+    /// Starts a step on these tokens, each with its position.
+    pub(crate) fn fill(&mut self, tokens: impl Iterator<Item = (u32, usize)>) {
+        self.host_tokens.clear();
+        self.host_angles.clear();
+        for (token, position) in tokens {
+            self.host_tokens.push(token);
+            self.rotary.push_angles(position, &mut self.host_angles);
+        }
+    }
+
+    /// Stands for the addresses of the step's tensors, since buffers move only when they grow.
+    pub(crate) fn placement(&self) -> [usize; 2] {
+        [self.host_tokens.len(), self.activations.len().max(self.step_len())]
+    }
+
+    /// Uploads the step's tokens, and makes room for their activations.
+    pub(crate) fn tensors(&mut self) -> Result<Tensors<'_, D>> {
+        let (device, count, len) = (&self.device, self.host_tokens.len(), self.step_len());
+        let tokens = device.scratch::<u32>(&mut self.tokens, count)?;
+        let angles = device.scratch::<f32>(&mut self.angles, self.host_angles.len())?;
+        device.upload::<u32>(&self.host_tokens, tokens)?;
+        device.upload::<f32>(&self.host_angles, angles)?;
+
+        let mut rest = Some(device.scratch::<f32>(&mut self.activations, len)?);
+        let [normed, residual, update, qkv, attended, gated] = self.widths.map(|width| {
+            let (part, others) =
+                rest.take().expect("each part puts the rest back").split_at_mut(count * width);
+            rest = Some(others);
+            part
+        });
+        Ok(Tensors { tokens, angles, residual, update, normed, qkv, attended, gated })
+    }
+
+    /// Starts with the final hidden states of the last step.
+    pub(crate) fn states(&self) -> &D::Slice<f32> {
+        &self.activations
+    }
+
+    fn step_len(&self) -> usize {
+        self.host_tokens.len() * self.widths.iter().sum::<usize>()
+    }
+}
