@@ -2,7 +2,7 @@
 
 use crate::generation::Generation;
 use crate::tokenizer::Transcript;
-use crate::{Error, Message, Model, Role, Sampling, TextFiles};
+use crate::{Chat, Error, Message, Model, Role, Sampling, TextFiles};
 
 /// What a reply follows.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -124,9 +124,8 @@ impl<M: Model> Generator<M> {
     }
 
     fn chat_tokens(&mut self, messages: &[Message], options: &Options) -> Result<Vec<u32>, Error> {
-        let (tokenizer, limits) = (self.files.tokenizer()?, self.model.limits());
-        let text = self.files.template()?.render(messages, options)?;
-        let tokens = self.transcript.update(text, tokenizer, limits.context)?;
-        limits.check(tokens).map(|()| tokens.to_vec())
+        let (chat, limits) = (Chat::new(messages).thinking(options.thinking), self.model.limits());
+        let tokens = self.transcript.update(&self.files, &chat, limits.context)?.tokens;
+        limits.check(&tokens).map(|()| tokens)
     }
 }

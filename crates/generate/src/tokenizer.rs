@@ -1,6 +1,8 @@
 //! Between text and token ids.
 
+mod escape;
 mod transcript;
+mod verbatim;
 
 use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
@@ -9,6 +11,7 @@ use std::path::Path;
 use serde::de::IgnoredAny;
 
 use crate::{Error, read};
+pub(crate) use escape::ESCAPE;
 pub(crate) use transcript::Transcript;
 
 /// The largest tokenizers have about 35 MB.

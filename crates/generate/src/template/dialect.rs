@@ -4,10 +4,11 @@ use std::ffi::CString;
 use std::{mem, ptr};
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Kwargs;
+use minijinja::value::ValueKind;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
 use minijinja_contrib::pycompat;
 
+use super::json::{python_float, to_json};
 use super::limits::{charge, charge_format};
 
 /// Jinja reads every kind of line end as a line feed. `generation` blocks mark text for training,
@@ -31,7 +32,8 @@ pub(super) fn environment(fuel: u64) -> Result<Environment<'static>, Error> {
     jinja.set_fuel(Some(fuel));
     jinja.set_formatter(|out, state, value| {
         charge(state, value, 1)?;
-        minijinja::escape_formatter(out, state, value)
+        let float = python_float(value).map(Value::from);
+        minijinja::escape_formatter(out, state, float.as_ref().unwrap_or(value))
     });
     jinja.set_unknown_method_callback(python_method);
     jinja.add_function("raise_exception", |message: &str| -> Result<(), Error> {
@@ -39,6 +41,9 @@ pub(super) fn environment(fuel: u64) -> Result<Environment<'static>, Error> {
     });
     jinja.add_function("strftime_now", strftime_now);
     jinja.add_filter("tojson", to_json);
+    jinja.add_filter("string", to_string);
+    jinja.add_test("iterable", is_iterable);
+    jinja.add_test("sequence", is_sequence);
     Ok(jinja)
 }
 
@@ -55,18 +60,21 @@ fn python_method(
     pycompat::unknown_method_callback(state, of, name, args)
 }
 
-/// Jinja's own filter escapes `<`, `>`, `&` and `'`, and that of `transformers` does not.
-fn to_json(state: &State, value: &Value, options: Kwargs) -> Result<String, Error> {
-    // Templates say this to get what `transformers` does anyway.
-    if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
-        return Err(Error::new(ErrorKind::InvalidOperation, "`ensure_ascii` is not supported"));
-    }
-    let indent = options.get::<Option<Value>>("indent")?.and_then(|indent| indent.as_usize());
-    charge(state, value, indent.unwrap_or(0).max(1))?;
-    let json = minijinja::filters::tojson(value, None, options)?.to_string();
-    let escapes = [("\\u003c", "<"), ("\\u003e", ">"), ("\\u0026", "&"), ("\\u0027", "'")];
-    let unescape = |part: &str| escapes.iter().fold(part.to_owned(), |p, e| p.replace(e.0, e.1));
-    Ok(json.split("\\\\").map(unescape).collect::<Vec<_>>().join("\\\\"))
+/// In Python `None` cannot be iterated, and strings and dictionaries are sequences.
+fn is_iterable(value: &Value) -> bool {
+    !value.is_none() && value.try_iter().is_ok()
+}
+
+fn is_sequence(value: &Value) -> bool {
+    let kind = value.kind();
+    matches!(kind, ValueKind::Undefined | ValueKind::String | ValueKind::Seq | ValueKind::Map)
+        // MiniJinja's slices and sums of lists are lazy.
+        || (kind == ValueKind::Iterable && value.len().is_some())
+}
+
+fn to_string(state: &State, value: &Value) -> Result<String, Error> {
+    charge(state, value, 1)?;
+    Ok(python_float(value).unwrap_or_else(|| value.to_string()))
 }
 
 /// The local time, which Llama 3 puts in its system message.

@@ -3,63 +3,44 @@
 //! MiniJinja's fuel pays for instructions and for data, but for some data only once it is made.
 //! The `charge` functions make that a payment in advance, and a deadline stands behind both.
 
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
 use std::time::Duration;
 
 use minijinja::value::ValueKind;
 use minijinja::{ErrorKind, State, Value};
-
-use crate::{Error, Message};
+use serde_json::Value as Json;
 
 /// Qwen3's template has 4 kB.
 pub(super) const SOURCE_BYTES: usize = 128 << 10;
 
 /// A hundred times what published templates need.
 const FUEL: u64 = 1_000_000;
-const FUEL_PER_MESSAGE: u64 = 10_000;
+const FUEL_PER_ITEM: u64 = 10_000;
+const FUEL_PER_NESTED_ITEM: u64 = 300;
 const FUEL_PER_BYTE: u64 = 10;
 
 /// MiniJinja's own rate.
 const BYTES_PER_FUEL: usize = 64;
 
-/// How deep a value may be nested when it is written out. Conversations are 2 deep.
-const MAX_DEPTH: usize = 32;
-
-/// The parser recurses along a chain of operators, and so does dropping a nested list. This has
-/// room for the longest that the source and the fuel allow, and only what is used is resident.
-const STACK_BYTES: usize = 512 << 20;
+/// How deep a value may be nested when it is written out. serde_json reads nothing deeper.
+const MAX_DEPTH: usize = 128;
 
 pub(super) const TIME: Duration = Duration::from_secs(5);
 
-/// The time is waited for in this many parts, so that a process that was suspended loses only one.
-const WAITS: u32 = 50;
-
-const TOO_COSTLY: &str = "it runs for too long, or makes too much text";
-
-pub(super) fn fuel(messages: &[Message]) -> u64 {
-    let fuel = |message: &Message| FUEL_PER_MESSAGE + FUEL_PER_BYTE * message.content.len() as u64;
-    FUEL + messages.iter().map(fuel).sum::<u64>()
+/// The allowance for a template that is given these variables, such as its messages and tools.
+pub(super) fn fuel<'a>(variables: impl Iterator<Item = &'a Json>) -> u64 {
+    let items = |variable: &Json| variable.as_array().map_or(0, Vec::len) as u64;
+    FUEL + variables.map(|value| FUEL_PER_ITEM * items(value) + data_fuel(value)).sum::<u64>()
 }
 
-/// Renders on a thread of its own, which is abandoned if it takes more than `time`.
-pub(super) fn confine(
-    time: Duration,
-    render: impl FnOnce() -> Result<String, minijinja::Error> + Send + 'static,
-) -> Result<String, Error> {
-    let (sender, receiver) = mpsc::channel();
-    let thread = thread::Builder::new().name("chat template".into()).stack_size(STACK_BYTES);
-    let started = thread.spawn(move || drop(sender.send(render())));
-    started.map_err(|error| Error::template(format!("its thread cannot start: {error}")))?;
-    for _ in 0..WAITS {
-        match receiver.recv_timeout(time / WAITS) {
-            Ok(Err(error)) if error.kind() == ErrorKind::OutOfFuel => break,
-            Ok(rendered) => return rendered.map_err(Error::template),
-            Err(RecvTimeoutError::Disconnected) => return Err(Error::template("it crashed")),
-            Err(RecvTimeoutError::Timeout) => {}
-        }
+fn data_fuel(value: &Json) -> u64 {
+    let text = |text: &str| FUEL_PER_BYTE * text.len() as u64;
+    let item = |item| FUEL_PER_NESTED_ITEM + data_fuel(item);
+    match value {
+        Json::String(string) => text(string),
+        Json::Array(items) => items.iter().map(item).sum(),
+        Json::Object(fields) => fields.iter().map(|(key, field)| text(key) + item(field)).sum(),
+        Json::Null | Json::Bool(_) | Json::Number(_) => 0,
     }
-    Err(Error::template(TOO_COSTLY))
 }
 
 /// Pays `times` over for all that a value holds. A list can hold another many times, or itself.
@@ -98,19 +79,4 @@ pub(super) fn charge_format(
     }
     let copies = fields.count().max(1);
     args.iter().try_for_each(|value| charge(state, value, copies))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_render_that_stalls_or_crashes_is_an_error() {
-        let (_never, stalled) = mpsc::channel::<String>();
-        let late =
-            confine(Duration::from_millis(1), move || Ok(stalled.recv().unwrap_or_default()));
-        assert!(late.unwrap_err().to_string().contains(TOO_COSTLY));
-        let crashed = confine(Duration::from_secs(600), || panic!("as a bug would"));
-        assert!(crashed.unwrap_err().to_string().contains("it crashed"));
-    }
 }

@@ -3,8 +3,9 @@
 //! A tokenizer first cuts its text at the special tokens, and then treats each piece alone. So up
 //! to a special token, a text that starts as the last one did has the same tokens.
 
-use super::{Tokenizer, failed, guarded};
-use crate::Error;
+use super::Tokenizer;
+use super::escape::Escaper;
+use crate::{Chat, ChatPrompt, Error, Reasoning, TextFiles};
 
 /// The last text that a chat template wrote, with its tokens.
 #[derive(Debug, Default)]
@@ -22,13 +23,25 @@ struct Cut {
 }
 
 impl Transcript {
-    /// Takes the next text, and gives all its tokens.
+    /// Writes the conversation out, and encodes what differs from the last time.
     pub(crate) fn update(
         &mut self,
-        text: String,
-        tokenizer: &Tokenizer,
+        files: &TextFiles,
+        chat: &Chat,
         context: usize,
-    ) -> Result<&[u32], Error> {
+    ) -> Result<ChatPrompt, Error> {
+        let (tokenizer, template) = (files.tokenizer()?, files.template()?);
+        let escaper = Escaper::new(tokenizer)?;
+        let text = template.render_with(chat, |value| escaper.escape(value))?;
+        let reasons =
+            template.knows_reasoning() || tokenizer.inner.token_to_id("</think>").is_some();
+        let reasoning = Reasoning::after(&text, reasons);
+        self.encode(text, tokenizer, context)?;
+        let call_format = template.call_format(chat);
+        Ok(ChatPrompt { tokens: self.tokens.clone(), reasoning, call_format })
+    }
+
+    fn encode(&mut self, text: String, tokenizer: &Tokenizer, context: usize) -> Result<(), Error> {
         let added = tokenizer.inner.get_added_vocabulary().get_added_tokens_decoder();
         let same = self.text.bytes().zip(text.bytes()).take_while(|(old, new)| old == new).count();
         // Nearer to the change, a longer added token might now match.
@@ -38,8 +51,7 @@ impl Transcript {
 
         tokenizer.check_size(&text, from.byte, context)?;
         let rest = &text[from.byte..];
-        // The template has written the beginning of sequence, if the model has one.
-        let encoding = guarded(|| tokenizer.inner.encode(rest, false)).map_err(failed)?;
+        let encoding = tokenizer.encode_escaped(rest)?;
         self.tokens.truncate(from.token);
         self.cuts.truncate(kept);
         for (&id, &(start, end)) in encoding.get_ids().iter().zip(encoding.get_offsets()) {
@@ -54,6 +66,6 @@ impl Transcript {
             self.tokens.push(id);
         }
         self.text = text;
-        Ok(&self.tokens)
+        Ok(())
     }
 }

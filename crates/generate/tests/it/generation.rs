@@ -188,9 +188,8 @@ proptest! {
             messages.truncate(kept);
             messages.push(Message::new(Role::User, content));
             let replies = generator.converse(&messages, &options).unwrap().replies().unwrap();
-            let files = generator.files();
-            let text = files.template().unwrap().render(&messages, &options).unwrap();
-            let whole = files.tokenizer().unwrap().encode(&text).unwrap();
+            let turn = |m: &Message| [ids(&format!("u:{}", m.content)), vec![END]].concat();
+            let whole: Vec<_> = messages.iter().flat_map(turn).chain(ids("a:")).collect();
             prop_assert_eq!(&replies[0].prompt_tokens, &whole);
         }
     }

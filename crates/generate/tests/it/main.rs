@@ -1,11 +1,13 @@
 //! The crate against a scripted model, recorded templates and a small hub on the loopback address.
 
+mod chat;
 mod files;
 mod generation;
 #[cfg(feature = "hub")]
 mod hub;
 #[cfg(feature = "hub")]
 mod hub_network;
+mod parser;
 mod scripted;
 mod template;
 
