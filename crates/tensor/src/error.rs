@@ -21,6 +21,12 @@ pub enum Error {
         /// Elements given.
         actual: usize,
     },
+    /// A tensor's shape or strides do not allow the operation.
+    #[error("{reason}")]
+    Shape {
+        /// What was asked, and of which shape.
+        reason: String,
+    },
     /// The device, or a library that it needs, is missing or too old. Another device may serve.
     #[error("{reason}")]
     Unavailable {
