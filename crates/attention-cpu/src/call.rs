@@ -5,6 +5,7 @@ use headspan_simd::{Real, Target, Widen};
 use headspan_tensor::{Cpu, SharedSlice};
 
 use crate::TILE;
+use crate::sight::Dense;
 use crate::source::{Number, Source, Stored, Tile};
 
 /// Queries of any type that widens to `R`.
@@ -54,6 +55,8 @@ pub(crate) struct Call<'a, R> {
     /// Whether stripes round their factors to pairs of bf16. `R` is f32 then.
     pub(crate) paired: bool,
     pub(crate) problem: &'a Problem,
+    /// The problem's dense mask, or one that the caller has lent instead.
+    pub(crate) dense: Option<Dense<'a>>,
     pub(crate) queries: &'a dyn Queries<R>,
     pub(crate) order: Order,
     pub(crate) values: SharedSlice<'a, R>,

@@ -116,7 +116,7 @@ impl<R: Number> Worker<R> {
                 let keys = sight::even_span(stripe.sight.any);
                 let scores = &mut self.scores[..keys.len() * stripe.width];
                 fetch(0);
-                stripe.score(call, tile, keys.clone(), &self.keys, scores);
+                stripe.score(call, keys.clone(), &self.keys, scores);
                 stripe.raise_max(call, scores);
                 stripe.exponentiate(call, scores);
                 fetch(1);

@@ -2,8 +2,8 @@ use std::fmt;
 
 use bytemuck::cast_slice_mut;
 use headspan_attention::{
-    Accumulator, Algorithm, Attention, CacheShape, Error, ExportedLayer, HostCache, Operand, Order,
-    Output, Problem, Result, Serial, Storage,
+    Accumulator, Algorithm, Attention, CacheShape, Error, ExportedLayer, Extension, HostCache,
+    Operand, Order, Output, Problem, Result, Serial, Storage,
 };
 use headspan_simd::{Isa, IsaError, Target};
 use headspan_tensor::{Cpu, DType, SharedSlice, bf16, f16};
@@ -11,6 +11,7 @@ use headspan_tensor::{Cpu, DType, SharedSlice, bf16, f16};
 use crate::call::{Call, KeyValues, Queries};
 use crate::decode::{self, Decode};
 use crate::flash::Flash;
+use crate::sight::{self, Dense};
 use crate::source::{Any, Cached, Erase, Number, Source, Stored, Strided};
 use crate::standard::Standard;
 
@@ -112,9 +113,21 @@ impl CpuAttention {
         data: Any<2>,
         out: AnyOutput,
     ) -> Result<()> {
+        self.run_masked(problem, Dense::of(problem), q, data, out)
+    }
+
+    /// Like [`run`](Self::run), with this dense mask.
+    pub(crate) fn run_masked(
+        &mut self,
+        problem: &Problem,
+        dense: Option<Dense>,
+        q: Any<1>,
+        data: Any<2>,
+        out: AnyOutput,
+    ) -> Result<()> {
         let Self { ref cpu, algorithm, target, bf16_products, ref mut single, ref mut double } =
             *self;
-        let job = Job { cpu, algorithm, target, bf16_products, problem, out };
+        let job = Job { cpu, algorithm, target, bf16_products, problem, dense, out };
         if let (Any::F64([q]), Any::F64(data)) = (q, data) {
             job.run(double, &q, data);
             return Ok(());
@@ -144,6 +157,7 @@ struct Job<'a> {
     target: Target,
     bf16_products: bool,
     problem: &'a Problem,
+    dense: Option<Dense<'a>>,
     out: AnyOutput<'a>,
 }
 
@@ -154,19 +168,21 @@ impl Job<'_> {
         queries: &dyn Queries<E::Real>,
         [keys, values]: [&dyn Source<E>; 2],
     ) {
-        let Self { cpu, algorithm, target, bf16_products, problem, out } = self;
+        let Self { cpu, algorithm, target, bf16_products, problem, dense, out } = self;
         let data = KeyValues { keys, values };
-        let call = Call {
+        let mut call = Call {
             cpu,
             target,
             lanes: target.lanes::<E::Real>(),
             paired: bf16_products && E::DTYPE != DType::F64,
             problem,
+            dense,
             queries,
             order: out.order,
             values: SharedSlice::new(cast_slice_mut(out.values)),
             log_sum_exp: out.log_sum_exp.map(cast_slice_mut).map(SharedSlice::new),
         };
+        sight::find_floor(&mut call, &data);
         if algorithm == Algorithm::Standard {
             return cpu.with_team(|| scratch.standard.run(&call, &data));
         }
@@ -200,6 +216,10 @@ impl Attention for CpuAttention {
         &self.cpu
     }
 
+    fn extensions(&self) -> &[Extension] {
+        Extension::ALL
+    }
+
     fn replan(&mut self, problem: &Problem, plan: &mut Problem) -> Result<()> {
         self.serial().replan(problem, plan)
     }
@@ -215,7 +235,7 @@ impl Attention for CpuAttention {
         if self.algorithm == Algorithm::Serial {
             return self.serial().attend(plan, q, k, v, out);
         }
-        plan.validate()?;
+        plan.validate_with(Extension::ALL)?;
         plan.check_queries(&q, &out)?;
         plan.check_keys(&k, &v)?;
         let (key_dim, value_dim) = (plan.heads.key_dim, plan.heads.value_dim);
@@ -268,7 +288,7 @@ impl Attention for CpuAttention {
         if self.algorithm == Algorithm::Serial {
             return self.serial().attend_cached(cache, layer, plan, q, out);
         }
-        plan.validate()?;
+        plan.validate_with(Extension::ALL)?;
         plan.check_queries(&q, &out)?;
         cache.check_stored(layer, plan)?;
         let q = Strided::<f32>::new(q, plan.heads.key_dim);

@@ -13,14 +13,17 @@ mod source;
 mod standard;
 mod stripe;
 
-pub use arrays::{Input, Options, Partial, quantise};
+pub use arrays::{Input, KvCache, Partial, quantise};
 pub use headspan_attention::{
-    Accumulator, Algorithm, BlockLayout, DenseMask, DenseValues, Error, Mask, Result,
+    Accumulator, Algorithm, Attention, BlockLayout, CacheShape, DenseMask, DenseValues, Error,
+    Extension, Heads, HostCache, Layout, Mask, Operand, Options, Order, Output, Problem, Result,
+    Storage,
 };
 pub use headspan_simd::{Isa, IsaError};
-pub use headspan_tensor::{Cpu, bf16, f16};
+pub use headspan_tensor::{Cpu, DType, Element, bf16, f16};
 pub use kernel::CpuAttention;
 pub use ndarray;
+pub use sight::{MaskElement, MaskView};
 pub use source::Stored;
 
 /// The keys in a tile: a page of the cache, and the bits of a [`sight::Keys`]. Tiles start at

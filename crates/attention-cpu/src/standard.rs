@@ -97,13 +97,7 @@ impl<R: Number> Block<R> {
                     if stripe.sight.any == 0 { 0..0 } else { sight::even_span(stripe.sight.any) };
                 let place = scores.len()..scores.len() + keys.len() * stripe.width;
                 if !keys.is_empty() {
-                    stripe.score(
-                        call,
-                        tile,
-                        keys.clone(),
-                        &self.wide,
-                        &mut scores.values[place.clone()],
-                    );
+                    stripe.score(call, keys.clone(), &self.wide, &mut scores.values[place.clone()]);
                 }
                 scores.parts.push((keys, place));
             }

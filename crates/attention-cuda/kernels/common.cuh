@@ -41,6 +41,7 @@ struct Query {
 struct Sequence {
   i64 id, first_query, queries, first_key, keys;
   i64 first_position, run, gap, skip;
+  i64 diagonal;  // where query 0 stands among the keys
   INLINE i64 key_position(int key) const { return first_position + key + (skip + key) / run * gap; }
 };
 

@@ -9,19 +9,28 @@
 constexpr int WARPS = 4;
 constexpr int LANE_COLUMNS = 4;  // a wider row takes several blocks, each of which computes the scores
 
-// What refines a query's interval. Positions and heads are global.
+// What refines a query's interval, and its scores. Positions and heads are global.
 struct Refinements {
   const unsigned char* blocks;  // or null
   i64 block, block_columns;
   const void* dense;  // or null
   i64 dense_bytes;    // of one value: 1 for flags, 4 or 8 for biases
   i64 strides[4], first_head;
+  const f64* slopes;  // of ALiBi, or null
+  f64 softcap;        // or 0
+
+  INLINE REAL capped(REAL score) const { return softcap == 0 ? score : REAL(softcap) * tanh(score / REAL(softcap)); }
 
   // What is added to a score: -inf if the key is hidden.
   INLINE f64 bias(const Sequence& sequence, int head, i64 query, int key_index) const {
-    if (!blocks && !dense) return 0;
-    const i64 key = sequence.key_position(key_index);
+    if (!blocks && !dense && !slopes) return 0;
+    const i64 key = sequence.key_position(key_index), ahead = key - (sequence.diagonal + query);
     if (blocks && !blocks[query / block * block_columns + key / block]) return NEG_INF;
+    const f64 alibi = slopes ? slopes[first_head + head] * f64(ahead < 0 ? -ahead : ahead) : 0;
+    return dense_bias(sequence, head, query, key) - alibi;
+  }
+
+  INLINE f64 dense_bias(const Sequence& sequence, int head, i64 query, i64 key) const {
     if (!dense) return 0;
     const i64 at = sequence.id * strides[0] + (first_head + head) * strides[1] + query * strides[2] + key * strides[3];
     if (dense_bytes == 1) return ((const unsigned char*)dense)[at] ? 0 : NEG_INF;
@@ -58,7 +67,7 @@ plain(const Plan plan, int first_query, int count, const Operand queries, const 
       const KEY* k = stored.keys + kv_head * source.k.head + key * source.k.token;
       REAL dot = 0;
       for (int i = 0; i < heads.key_dim; ++i) dot += widen(q[i]) * widen(k[i]);
-      score = REAL(scale) * dot + REAL(bias);
+      score = mask.capped(REAL(scale) * dot) + REAL(bias);
     }
     REAL new_top = fmax(top, score);
     UNROLL for (int hop = 16; hop; hop /= 2) new_top = fmax(new_top, __shfl_xor_sync(~0u, new_top, hop));

@@ -22,6 +22,7 @@ arguments! {
     Query { sequence: i32, token: i32, position: i32, sinks: i32, start: i32, end: i32, slot: i32 }
     Sequence {
         id: u64, first_query: u64, queries: u64, first_key: u64, keys: u64, positions: [u64; 4],
+        diagonal: i64,
     }
     Plan { queries: Address, sequences: Address, heads: Heads }
     Operand { values: Address, sequence: u64, earlier: u64, head: u64, token: u64 }
@@ -31,6 +32,7 @@ arguments! {
     Refinements {
         blocks: Address, block: u64, block_columns: u64,
         dense: Address, dense_bytes: u64, strides: [u64; 4], first_head: u64,
+        slopes: Address, softcap_bits: u64,
     }
     Rows { start: Address, head: u64, token: i32, tokens: i32 }
     Sight {

@@ -1,7 +1,8 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use headspan_attention::{
-    Accumulator, Attention, CacheShape, Error, Heads, Operand, Output, Problem, Result, Storage,
+    Accumulator, Attention, CacheShape, Error, Extension, Heads, Operand, Output, Problem, Result,
+    Storage,
 };
 use headspan_cuda::{Cuda, CudaSlice};
 use headspan_tensor::{DType, Error as DeviceError, Slice};
@@ -98,6 +99,10 @@ impl Attention<Cuda> for CudaAttention {
 
     fn device(&self) -> &Cuda {
         &self.launcher.device
+    }
+
+    fn extensions(&self) -> &[Extension] {
+        Extension::ALL
     }
 
     fn replan(&mut self, problem: &Problem, plan: &mut CudaPlan) -> Result<()> {

@@ -104,8 +104,9 @@ pub(crate) fn unmet_need(problem: &Problem, query: DType, key: DType) -> Option<
         (problem.scale > 0.0 && (problem.scale as f32).is_normal(), "a positive scale"),
         (
             !has_sinks && mask.blocks.is_none() && mask.dense.is_none(),
-            "no mask but causality or a window",
+            "no mask but causality, a window or key lengths",
         ),
+        (problem.softcap.is_none() && mask.alibi.is_none(), "no soft-capping and no ALiBi"),
     ];
     needs.into_iter().find_map(|(is_met, need)| (!is_met).then_some(need))
 }
@@ -276,6 +277,11 @@ mod tests {
         assert!(unmet_need(&problem(), Bf16, F16).unwrap().starts_with("queries"));
         assert!(unmet_need(&problem(), F32, F32).unwrap().starts_with("keys"));
         assert!(!suits(problem().with_mask(Mask::window(3).with_sinks(1))));
+        assert!(suits(
+            problem().with_mask(Mask::around(2, 3).with_top_left().with_key_lengths([4]))
+        ));
+        assert!(!suits(problem().with_softcap(30.0)));
+        assert!(!suits(problem().with_mask(Mask::none().with_alibi([0.5; 4]))));
         assert!(!suits(problem().with_scale(-1.0)) && !suits(problem().with_scale(0.0)));
         assert!(!suits(Problem::new(Heads::new(4, 2, 96), [(9, 9)])));
     }

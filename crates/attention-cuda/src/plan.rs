@@ -1,7 +1,7 @@
 use std::cell::RefCell;
 
 use bytemuck::NoUninit;
-use headspan_attention::{DenseValues, Error, Heads, Problem, Result};
+use headspan_attention::{DenseValues, Error, Extension, Heads, Problem, Result};
 use headspan_cuda::{Cuda, CudaBuffer};
 use headspan_tensor::{Device, Error as DeviceError};
 
@@ -24,6 +24,7 @@ pub struct CudaPlan {
     sequences: Table<arguments::Sequence>,
     blocks: Mirror,
     dense: Mirror,
+    slopes: Mirror,
 }
 
 /// Bytes on the GPU, whose address changes only when they outgrow it.
@@ -78,7 +79,7 @@ fn check_sizes(problem: &Problem) -> Result<()> {
 
 impl CudaPlan {
     pub(crate) fn assign(&mut self, device: &Cuda, problem: &Problem) -> Result<()> {
-        problem.validate()?;
+        problem.validate_with(Extension::ALL)?;
         check_sizes(problem)?;
         // Should an upload fail, what is left is a plan of no work.
         self.problem.sequences.clear();
@@ -94,6 +95,7 @@ impl CudaPlan {
             first_key: keys.first as u64,
             keys: keys.len as u64,
             positions: sequence.keys.pattern().map(|number| number as u64),
+            diagonal: problem.mask.diagonal(sequence, 0) as i64,
         });
         self.sequences.fill(device, sequences)?;
         self.refinements = self.upload_refinements(device, problem)?;
@@ -124,6 +126,10 @@ impl CudaPlan {
             (mask.dense, mask.dense_bytes) = (self.dense.upload(device, bytes)?, size);
             mask.strides = dense.strides().map(|stride| stride as u64);
         }
+        if let Some(slopes) = &problem.mask.alibi {
+            mask.slopes = self.slopes.upload(device, bytes_of(slopes))?;
+        }
+        mask.softcap_bits = problem.softcap.unwrap_or(0.0).to_bits();
         Ok(mask)
     }
 

@@ -22,12 +22,38 @@ pub enum Error {
         /// What was given.
         actual: usize,
     },
+    /// A size passes its limit.
+    #[error("{what} is {actual}, but can be at most {most}")]
+    TooLarge {
+        /// The size in question.
+        what: &'static str,
+        /// What the rest of the problem allows.
+        most: usize,
+        /// What was given.
+        actual: usize,
+    },
+    /// A dense mask does not have the shape of the scores.
+    #[error(
+        "the mask's shape {mask:?} does not broadcast to [batch, heads, queries, keys] = {scores:?}"
+    )]
+    MaskShape {
+        /// The mask's shape.
+        mask: [usize; 4],
+        /// That of the scores.
+        scores: [usize; 4],
+    },
     /// A size that must be positive is not.
     #[error("{0} must be at least 1")]
     Zero(&'static str),
     /// The scale is NaN or infinite.
     #[error("the scale must be finite, but is {0}")]
     Scale(f64),
+    /// The soft cap is NaN, or out of range.
+    #[error("the soft cap must lie between 1e-30 and 1e30, but is {0}")]
+    Softcap(f64),
+    /// An ALiBi slope is NaN or infinite.
+    #[error("an ALiBi slope must be finite in f32, but is {0}")]
+    Slope(f64),
     /// int8 values came without scales, or other values with them.
     #[error("int8 keys and values need scales, and no other operand takes them")]
     Scales,
@@ -62,6 +88,17 @@ impl Error {
     /// Fails with [`Error::Mismatch`] unless `actual` is `expected`.
     pub fn check_eq(what: &'static str, actual: usize, expected: usize) -> Result<()> {
         if actual == expected { Ok(()) } else { Err(Self::Mismatch { what, expected, actual }) }
+    }
+
+    /// Fails with [`Error::TooLarge`] if `actual` is more than `most`.
+    pub fn check_at_most(what: &'static str, actual: usize, most: usize) -> Result<()> {
+        if actual <= most { Ok(()) } else { Err(Self::TooLarge { what, most, actual }) }
+    }
+
+    /// Fails with [`Error::MaskShape`] unless each axis of `mask` is 1, or equals that of `scores`.
+    pub fn check_broadcast(mask: [usize; 4], scores: [usize; 4]) -> Result<()> {
+        let fits = mask.iter().zip(scores).all(|(&len, needed)| len == 1 || len == needed);
+        if fits { Ok(()) } else { Err(Self::MaskShape { mask, scores }) }
     }
 }
 

@@ -1,7 +1,8 @@
 use headspan_tensor::{Block, Cpu, DType, Device, Slice};
 
 use crate::{
-    Accumulator, ExportedLayer, Heads, Operand, Output, PartialResult, Problem, Result, Storage,
+    Accumulator, ExportedLayer, Extension, Heads, Operand, Output, PartialResult, Problem, Result,
+    Storage,
 };
 
 /// What a KV cache holds for each token.
@@ -123,10 +124,15 @@ pub trait Attention<D: Device = Cpu> {
     /// Keeps at most the first `keys` that a sequence holds here, and frees what it can.
     fn truncate(&mut self, cache: &mut Self::Cache, id: usize, keys: usize);
 
-    /// Checks `problem` and plans it.
+    /// The extensions that it computes itself.
+    fn extensions(&self) -> &[Extension] {
+        &[]
+    }
+
+    /// Checks `problem` and plans it, [lowered](Problem::lowered) to the kernel's extensions.
     fn plan(&mut self, problem: &Problem) -> Result<Self::Plan> {
         let mut plan = Self::Plan::default();
-        self.replan(problem, &mut plan)?;
+        self.replan(&*problem.lowered(self.extensions())?, &mut plan)?;
         Ok(plan)
     }
 

@@ -1,6 +1,11 @@
+use std::ops::RangeInclusive;
+
 use headspan_tensor::{DType, Device, Slice};
 
-use crate::{Error, Mask, Operand, Output, Positions, Result, Storage};
+use crate::{Error, Extension, Mask, Operand, Output, Positions, Result, Storage};
+
+/// A cap and its inverse must both be ordinary numbers in f32.
+const SOFTCAPS: RangeInclusive<f64> = 1e-30..=1e30;
 
 /// The heads of a problem, and their widths.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -81,6 +86,8 @@ pub struct Problem {
     pub first_head: usize,
     /// What each score is multiplied by.
     pub scale: f64,
+    /// Turns each scaled score into `softcap · tanh(score / softcap)`, before the mask is added.
+    pub softcap: Option<f64>,
     /// Which keys each query sees.
     pub mask: Mask,
     /// The batch.
@@ -95,6 +102,7 @@ impl Problem {
             heads,
             first_head: 0,
             scale: 1.0 / (heads.key_dim as f64).sqrt(),
+            softcap: None,
             mask: Mask::none(),
             sequences: lengths.into_iter().enumerate().map(whole).collect(),
         }
@@ -108,6 +116,11 @@ impl Problem {
     /// Replaces the scale.
     pub fn with_scale(self, scale: f64) -> Self {
         Self { scale, ..self }
+    }
+
+    /// Sets [`softcap`](Self::softcap).
+    pub fn with_softcap(self, softcap: f64) -> Self {
+        Self { softcap: Some(softcap), ..self }
     }
 
     /// Becomes a copy of `other`, without allocating if there is room.
@@ -147,8 +160,17 @@ impl Problem {
         })
     }
 
-    /// Fails if the problem contradicts itself.
+    /// Fails if the problem contradicts itself, or uses any [`Extension`]. This is the check of a
+    /// kernel that has none; for others there is [`validate_with`](Self::validate_with).
     pub fn validate(&self) -> Result<()> {
+        self.validate_with(&[])
+    }
+
+    /// Fails if the problem contradicts itself, or uses an extension that is not `known`.
+    pub fn validate_with(&self, known: &[Extension]) -> Result<()> {
+        if let Some(extension) = self.unknown_extension(known) {
+            return Err(Error::Unsupported(extension.to_string()));
+        }
         let Heads { query, kv, key_dim, value_dim } = self.heads;
         // A shard may have no heads at all.
         if self.heads.group() * kv != query || (query == 0 && kv > 0) {
@@ -159,6 +181,9 @@ impl Problem {
         }
         if !self.scale.is_finite() {
             return Err(Error::Scale(self.scale));
+        }
+        if let Some(softcap) = self.softcap.filter(|softcap| !SOFTCAPS.contains(softcap)) {
+            return Err(Error::Softcap(softcap));
         }
         for sequence in &self.sequences {
             for (what, here, total) in [

@@ -1,8 +1,8 @@
 use headspan_tensor::{Cpu, Device, Element};
 
 use crate::{
-    Accumulator, Attention, CacheShape, ExportedLayer, Heads, HostCache, Layout, Mass, Operand,
-    Order, Output, PartialResult, Problem, Result, Storage,
+    Accumulator, Attention, CacheShape, ExportedLayer, Extension, Heads, HostCache, Layout, Mass,
+    Operand, Order, Output, PartialResult, Problem, Result, Storage,
 };
 
 /// The reference: the definition, one row at a time on one thread, with every sum in f64.
@@ -51,7 +51,7 @@ impl Serial {
                     let bias = |key| {
                         problem.mask.bias(sequence, global_head, query, sequence.keys.at(key))
                     };
-                    let mass = head_data.attend(problem.scale, &bias);
+                    let mass = head_data.attend(problem, &bias);
 
                     write(order.row(queries, heads, head, token), &head_data.result, mass);
                 }
@@ -86,8 +86,12 @@ impl Attention for Serial {
         &self.cpu
     }
 
+    fn extensions(&self) -> &[Extension] {
+        Extension::ALL
+    }
+
     fn replan(&mut self, problem: &Problem, plan: &mut Problem) -> Result<()> {
-        problem.validate()?;
+        problem.validate_with(Extension::ALL)?;
         plan.assign(problem);
         Ok(())
     }
@@ -100,7 +104,7 @@ impl Attention for Serial {
         v: Operand<Cpu, K>,
         mut out: Output<Cpu, Q::Accumulator>,
     ) -> Result<()> {
-        problem.validate()?;
+        problem.validate_with(Extension::ALL)?;
         problem.check_queries(&q, &out)?;
         self.each_row(problem, q, [k, v], out.order, |row, result, mass| {
             let to = out.values[row * result.len()..].iter_mut();
@@ -176,7 +180,7 @@ impl Attention for Serial {
     ) -> Result<()> {
         /// Keeps what rounding the maximum leaves over from overflowing the sum.
         const MOST_LEFT_OVER: f64 = 32.0;
-        problem.validate()?;
+        problem.validate_with(Extension::ALL)?;
         problem.check_queries(&q, &out.as_output()?)?;
         self.each_row(problem, q, [k, v], out.order, |row, result, mass| {
             out.max[row] = Element::from_f64(mass.max);
@@ -276,12 +280,14 @@ impl Head {
         })
     }
 
-    fn attend(&mut self, scale: f64, bias: &dyn Fn(usize) -> Option<f64>) -> Mass {
+    fn attend(&mut self, problem: &Problem, bias: &dyn Fn(usize) -> Option<f64>) -> Mass {
         self.scores.clear();
         for (index, key) in self.keys.chunks(self.query.len()).enumerate() {
             if let Some(bias) = bias(index) {
                 let dot: f64 = self.query.iter().zip(key).map(|(q, k)| q * k).sum();
-                self.scores.push((index, scale * dot + bias));
+                let score = problem.scale * dot;
+                let capped = problem.softcap.map_or(score, |cap| cap * (score / cap).tanh());
+                self.scores.push((index, capped + bias));
             }
         }
         let max = self.scores.iter().fold(f64::NEG_INFINITY, |max, &(_, score)| max.max(score));

@@ -20,18 +20,24 @@ fn by_squares<V: Vector>(simd: V::Simd, from: &[V::Scalar], columns: usize, to: 
             for i in 0..lanes {
                 square[i] = V::load(simd, &from[(row + i) * columns + column..]);
             }
-            // A perfect shuffle rotates each element's (row, lane) index by one bit, so after
-            // log₂(lanes) of them the two have changed places.
-            for _ in 0..lanes.ilog2() {
-                let before = square;
-                for i in 0..lanes / 2 {
-                    (square[2 * i], square[2 * i + 1]) =
-                        before[i].interleave(before[i + lanes / 2]);
-                }
-            }
+            transpose_square(&mut square);
             for i in 0..lanes {
                 square[i].store(&mut to[(column + i) * rows + row..]);
             }
+        }
+    }
+}
+
+/// Transposes the square that the first [`LANES`](Vector::LANES) vectors make.
+#[inline(always)]
+pub fn transpose_square<V: Vector>(square: &mut [V; MAX_LANES]) {
+    let lanes = V::LANES;
+    // A perfect shuffle rotates each element's (row, lane) index by one bit, so after
+    // log₂(lanes) of them the two have changed places.
+    for _ in 0..lanes.ilog2() {
+        let before = *square;
+        for i in 0..lanes / 2 {
+            (square[2 * i], square[2 * i + 1]) = before[i].interleave(before[i + lanes / 2]);
         }
     }
 }

@@ -1,127 +1,21 @@
 //! Attention over `ndarray` arrays.
 
-use std::ops::Range;
+mod cache;
+mod input;
+mod output;
 
 use headspan_attention::{
-    Accumulator, Attention, Error, Heads, Layout, Mask, Operand, Order, Output, Problem, Result,
-    Rows, Scales,
+    Accumulator, Attention, Error, Options, Order, Output, Problem, Result, Shapes, Storage,
 };
-use headspan_tensor::{Cpu, DType, Device, Element};
-use ndarray::{
-    Array, Array4, ArrayBase, ArrayView, ArrayView4, Axis, CowArray, Data, Dimension, Ix4,
-    RemoveAxis, s,
-};
+use headspan_tensor::{Cpu, DType, Device};
+use ndarray::{Array, ArrayRef, Axis, Dimension, RemoveAxis};
 
-use crate::source::{Source, Stored, Tile};
+pub use self::cache::KvCache;
+use self::input::Batch;
+pub use self::input::{Input, quantise};
+use crate::sight::{Dense, MaskView};
+use crate::source::Stored;
 use crate::{Algorithm, CpuAttention};
-
-/// What to compute, beyond the arrays.
-#[derive(Debug, Clone, Default)]
-#[non_exhaustive]
-pub struct Options {
-    /// Which keys each query sees.
-    pub mask: Mask,
-    /// What each score is multiplied by; `1/√dk` by default.
-    pub scale: Option<f64>,
-    /// For a ragged batch, the `(queries, keys)` that each sequence uses from the start of its
-    /// arrays. The rest is never read, and gives rows that see no key.
-    pub lengths: Option<Vec<(usize, usize)>>,
-    /// For keys that are part of a longer run, the position of their first and the length of the
-    /// whole, which is what the mask refers to.
-    pub key_part: Option<(usize, usize)>,
-}
-
-impl Options {
-    /// The defaults, with this mask.
-    pub fn new(mask: Mask) -> Self {
-        Self { mask, ..Self::default() }
-    }
-
-    /// Sets [`scale`](Self::scale).
-    pub fn with_scale(self, scale: f64) -> Self {
-        Self { scale: Some(scale), ..self }
-    }
-
-    /// Sets [`lengths`](Self::lengths).
-    pub fn with_lengths(self, lengths: impl IntoIterator<Item = (usize, usize)>) -> Self {
-        Self { lengths: Some(lengths.into_iter().collect()), ..self }
-    }
-
-    /// Sets [`key_part`](Self::key_part).
-    pub fn with_key_part(self, first: usize, total_keys: usize) -> Self {
-        Self { key_part: Some((first, total_keys)), ..self }
-    }
-
-    fn problem(&self, q: &[usize], k: &[usize], v: &[usize]) -> Result<Problem> {
-        Error::check_eq("the batch size of k", k[0], q[0])?;
-        Error::check_eq("the width of k", k[3], q[3])?;
-        Error::check_eq("the batch size of v", v[0], q[0])?;
-        Error::check_eq("the number of heads of v", v[1], k[1])?;
-        Error::check_eq("the number of tokens of v", v[2], k[2])?;
-        let lengths = self.lengths.clone().unwrap_or_else(|| vec![(q[2], k[2]); q[0]]);
-        Error::check_eq("the number of lengths", lengths.len(), q[0])?;
-        for &(queries, keys) in &lengths {
-            Error::check_eq("the number of tokens of q", q[2].min(queries), queries)?;
-            Error::check_eq("the number of tokens of k", k[2].min(keys), keys)?;
-        }
-        let heads = Heads { query: q[1], kv: k[1], key_dim: q[3], value_dim: v[3] };
-        let mut problem = Problem::new(heads, lengths).with_mask(self.mask.clone());
-        problem.scale = self.scale.unwrap_or(problem.scale);
-        if let Some((first, total_keys)) = self.key_part {
-            for sequence in &mut problem.sequences {
-                sequence.keys = (first..first.saturating_add(sequence.total_keys)).into();
-                sequence.total_keys = total_keys;
-            }
-        }
-        problem.validate()?;
-        Ok(problem)
-    }
-}
-
-/// Queries, keys or values: a view or a borrowed array, shaped `[tokens, dim]`,
-/// `[heads, tokens, dim]` or `[batch, heads, tokens, dim]`. It is read in place if its last axis
-/// is contiguous, and otherwise copied first.
-#[derive(Debug, Clone)]
-pub struct Input<'a, T, D: Dimension> {
-    values: ArrayView<'a, T, D>,
-    scales: Option<ArrayView<'a, f32, D>>,
-}
-
-impl<'a, D: Dimension> Input<'a, i8, D> {
-    /// int8 keys or values. `scales` has the same shape but for its last axis, which is 1, or cuts
-    /// each row into blocks of a power of two from 16 up.
-    pub fn int8(values: ArrayView<'a, i8, D>, scales: ArrayView<'a, f32, D>) -> Self {
-        Self { values, scales: Some(scales) }
-    }
-}
-
-impl<'a, T, D: Dimension> From<ArrayView<'a, T, D>> for Input<'a, T, D> {
-    fn from(values: ArrayView<'a, T, D>) -> Self {
-        Self { values, scales: None }
-    }
-}
-
-impl<'a, S: Data, D: Dimension> From<&'a ArrayBase<S, D>> for Input<'a, S::Elem, D> {
-    fn from(values: &'a ArrayBase<S, D>) -> Self {
-        values.view().into()
-    }
-}
-
-/// Quantises keys or values for [`Input::int8`], with one scale per row.
-pub fn quantise<D: Dimension>(values: ArrayView<f32, D>) -> (Array<i8, D>, Array<f32, D>) {
-    use headspan_tensor::quantise;
-    let mut shape = values.raw_dim();
-    let dim = shape.slice_mut().last_mut().map_or(1, |last| std::mem::replace(last, 1));
-    let (mut bytes, mut scales) = (Array::zeros(values.raw_dim()), Array::zeros(shape));
-    let values = values.as_standard_layout();
-    if let (Some(from), Some(to), 1..) = (values.as_slice(), bytes.as_slice_mut(), dim) {
-        for ((from, to), scale) in from.chunks(dim).zip(to.chunks_mut(dim)).zip(&mut scales) {
-            *scale = quantise::scale(from);
-            quantise::round(from, *scale, to);
-        }
-    }
-    (bytes, scales)
-}
 
 /// A result on some of the keys, which can be merged with the results on the others.
 #[derive(Debug, Clone, PartialEq)]
@@ -153,97 +47,42 @@ impl<A: Accumulator, D: Dimension> Partial<A, D> {
     }
 }
 
-/// An [`Input`] with four axes and contiguous rows.
-struct Batch<'a, T> {
-    values: CowArray<'a, T, Ix4>,
-    scales: Option<CowArray<'a, f32, Ix4>>,
-}
-
-impl<'a, T: Stored> Batch<'a, T> {
-    /// With `dense`, both arrays are also in standard layout.
-    fn new<D: Dimension>(input: Input<'a, T, D>, dense: bool) -> Result<Self> {
-        fn widen<T: Clone, D: Dimension>(
-            view: ArrayView<T, D>,
-            dense: bool,
-        ) -> Result<CowArray<T, Ix4>> {
-            let (mut view, axes) = (view.clone().into_dyn(), view.ndim());
-            while (2..4).contains(&view.ndim()) {
-                view.insert_axis_inplace(Axis(0));
-            }
-            let wrong = Error::Mismatch {
-                what: "the number of axes",
-                expected: axes.clamp(2, 4),
-                actual: axes,
-            };
-            let view: ArrayView4<T> = view.into_dimensionality().map_err(|_| wrong)?;
-            let in_place = view.is_standard_layout() || (!dense && view.strides()[3] == 1);
-            Ok(if in_place { view.into() } else { view.as_standard_layout().into_owned().into() })
-        }
-        if input.scales.is_some() != (T::DTYPE == DType::I8) {
-            return Err(Error::Scales);
-        }
-        let values = widen(input.values, dense)?;
-        let scales = input.scales.map(|scales| widen(scales, dense)).transpose()?;
-        if let Some(scales) = &scales {
-            for axis in 0..3 {
-                Error::check_eq(
-                    "an axis of the scales",
-                    scales.shape()[axis],
-                    values.shape()[axis],
-                )?;
-            }
-            Scales::<Cpu>::check_blocks(scales.shape()[3], values.shape()[3])?;
-        }
-        Ok(Self { values, scales })
-    }
-
-    fn operand(&self) -> Operand<'_, Cpu, T> {
-        let layout = |shape: &[usize]| Layout::batched(shape[1], shape[2], shape[3]);
-        Operand {
-            values: self.values.as_slice().unwrap_or_default(),
-            layout: layout(self.values.shape()),
-            scales: self.scales.as_ref().map(|scales| Scales {
-                values: scales.as_slice().unwrap_or_default(),
-                layout: layout(scales.shape()),
-                per_row: scales.shape()[3],
-            }),
-        }
-    }
-}
-
-impl<T: Stored> Source<T> for Batch<'_, T> {
-    fn tile(&self, rows: Rows, head: usize, tokens: Range<usize>) -> Tile<'_, T> {
-        let part = s![rows.sequence, head, tokens, ..];
-        Tile::new(self.values.slice(part), self.scales.as_ref().map(|scales| scales.slice(part)))
-    }
-}
-
-/// Lays head-major rows of `dim` out in `shape`, with `filler` past each sequence's queries.
-fn pad<A: Element, D: Dimension>(
-    problem: &Problem,
-    rows: Vec<A>,
-    (tokens, dim): (usize, usize),
-    filler: f64,
-    shape: D,
-) -> Array<A, D> {
-    const WHOLE: &str = "the shape has one element for each that was computed or filled";
-    let heads = problem.heads.query;
-    if rows.len() == shape.size() {
-        return Array::from_shape_vec(shape, rows).expect(WHOLE);
-    }
-    let mut padded =
-        Array4::from_elem((problem.sequences.len(), heads, tokens, dim), A::from_f64(filler));
-    for (_, queries, _) in problem.placed() {
-        let part = padded.slice_mut(s![queries.sequence, .., ..queries.len, ..]);
-        part.into_iter()
-            .zip(&rows[queries.first * heads * dim..])
-            .for_each(|(to, &from)| *to = from);
-    }
-    padded.into_shape_with_order(shape).expect(WHOLE)
+/// The arguments of one call, checked against each other.
+struct Checked<'a, Q, K> {
+    q: Batch<'a, Q>,
+    k: Batch<'a, K>,
+    v: Batch<'a, K>,
+    /// The mask that the caller has lent, unless the problem has a copy of it.
+    lent: Option<Dense<'a>>,
+    shapes: Shapes,
+    problem: Problem,
 }
 
 impl CpuAttention {
     /// Computes `softmax(scale · Q Kᵀ + mask) V`: f64 from f64, and f32 from every other type.
+    ///
+    /// Arrays are `[batch, heads, tokens, dim]`, and the first two axes may be left out. Any other
+    /// order is a view away. Here the tokens come first, and the second sequence is padded:
+    ///
+    /// ```
+    /// use headspan_attention_cpu::ndarray::{Array4, s};
+    /// use headspan_attention_cpu::{CpuAttention, Mask, Options};
+    ///
+    /// // [batch, tokens, heads, dim]
+    /// let mut x = Array4::<f32>::ones((2, 10, 4, 8));
+    /// x.slice_mut(s![1, 6.., .., ..]).fill(f32::NAN);
+    /// let x = x.view().permuted_axes([0, 2, 1, 3]);
+    ///
+    /// let padded = Options::new(Mask::none().with_key_lengths([10, 6]));
+    /// let result = CpuAttention::default().compute(x, x, x, &padded)?;
+    /// let result = result.permuted_axes([0, 2, 1, 3]);
+    /// assert!(result.slice(s![1, ..6, .., ..]).iter().all(|mean| (mean - 1.0).abs() < 1e-6));
+    /// # Ok::<(), headspan_attention_cpu::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the shapes and the options do not go together, or the result does not fit in memory. A
+    /// dense mask that is too large is an error only with [`Options::exact_mask`].
     pub fn compute<'a, Q: Stored, K: Stored<Accumulator = Q::Accumulator>, D: RemoveAxis>(
         &mut self,
         q: impl Into<Input<'a, Q, D>>,
@@ -251,7 +90,90 @@ impl CpuAttention {
         v: impl Into<Input<'a, K, D>>,
         options: &Options,
     ) -> Result<Array<Q::Accumulator, D>> {
-        Ok(self.compute_partial(q, k, v, options)?.values)
+        self.compute_new(q.into(), [k.into(), v.into()], None, options)
+    }
+
+    /// Like [`compute`](Self::compute), with a dense mask or a bias that is borrowed, not copied.
+    ///
+    /// ```
+    /// use headspan_attention_cpu::ndarray::{Array3, Array4};
+    /// use headspan_attention_cpu::{CpuAttention, Options, f16};
+    ///
+    /// let (q, k) = (Array4::<f32>::zeros((2, 3, 5, 8)), Array4::<f32>::zeros((2, 3, 5, 8)));
+    /// let v = Array4::from_shape_fn((2, 3, 5, 8), |(_, _, token, _)| token as f32);
+    /// // [heads, queries, keys], for the whole batch: head `h` prefers key `h`.
+    /// let bias = Array3::from_shape_fn((3, 5, 5), |(head, _, key)| {
+    ///     f16::from_f32(if key == head { 30.0 } else { 0.0 })
+    /// });
+    ///
+    /// let result = CpuAttention::default().compute_masked(&q, &k, &v, &bias, &Options::default())?;
+    /// assert!((result[[1, 2, 0, 0]] - 2.0).abs() < 1e-6);
+    /// # Ok::<(), headspan_attention_cpu::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Also if the mask does not broadcast to the scores, or `options` has a dense mask too.
+    pub fn compute_masked<
+        'a,
+        'm: 'a,
+        Q: Stored,
+        K: Stored<Accumulator = Q::Accumulator>,
+        D: RemoveAxis,
+    >(
+        &mut self,
+        q: impl Into<Input<'a, Q, D>>,
+        k: impl Into<Input<'a, K, D>>,
+        v: impl Into<Input<'a, K, D>>,
+        mask: impl Into<MaskView<'m>>,
+        options: &Options,
+    ) -> Result<Array<Q::Accumulator, D>> {
+        self.compute_new(q.into(), [k.into(), v.into()], Some(mask.into()), options)
+    }
+
+    /// Like [`compute_masked`](Self::compute_masked), but the mask is optional, and the result is
+    /// rounded into `out`, which may have any floating-point type and any strides.
+    ///
+    /// The kernel writes straight to an `out` of the type that `compute` returns, if that is dense
+    /// with either heads or tokens first, and no sequence is short of queries.
+    ///
+    /// ```
+    /// use headspan_attention_cpu::ndarray::Array3;
+    /// use headspan_attention_cpu::{CpuAttention, Options, bf16};
+    ///
+    /// let x = Array3::from_elem((4, 10, 8), bf16::ONE);
+    /// let mut result = Array3::from_elem((4, 10, 8), bf16::NAN);
+    /// CpuAttention::default().compute_into(&x, &x, &x, None, &Options::default(), &mut result)?;
+    /// assert_eq!(result, x);
+    /// # Ok::<(), headspan_attention_cpu::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Also if `out` does not have the result's shape, or a dense mask in `options` does not
+    /// broadcast to the scores. `out` is then unchanged.
+    pub fn compute_into<'a, Q, K, O, D>(
+        &mut self,
+        q: impl Into<Input<'a, Q, D>>,
+        k: impl Into<Input<'a, K, D>>,
+        v: impl Into<Input<'a, K, D>>,
+        mask: Option<MaskView<'a>>,
+        options: &Options,
+        out: &mut ArrayRef<O, D>,
+    ) -> Result<()>
+    where
+        Q: Stored,
+        K: Stored<Accumulator = Q::Accumulator>,
+        O: Storage,
+        D: RemoveAxis,
+    {
+        if O::DTYPE == DType::I8 {
+            return Err(Error::Type { role: "the result", dtype: O::DTYPE });
+        }
+        let q = q.into();
+        Error::check_eq("the number of axes of the output", out.ndim(), q.values.ndim())?;
+        let call = self.check(q, [k.into(), v.into()], mask, options)?;
+        options.check_exact_mask(call.shapes)?;
+        let (cpu, out) = (self.cpu.clone(), output::check(out.view_mut(), call.shapes.result())?);
+        output::write(&cpu, &call.problem, out, |out| self.attend_checked(&call, out))
     }
 
     /// Like [`compute`](Self::compute), with each row's log-sum-exp.
@@ -267,34 +189,73 @@ impl CpuAttention {
         v: impl Into<Input<'a, K, D>>,
         options: &Options,
     ) -> Result<Partial<Q::Accumulator, D>> {
-        let (q, serial) = (q.into(), self.algorithm == Algorithm::Serial);
-        let mut shape = q.values.raw_dim();
-        let (q, k, v) =
-            (Batch::new(q, serial)?, Batch::new(k.into(), serial)?, Batch::new(v.into(), serial)?);
-        let problem = options.problem(q.values.shape(), k.values.shape(), v.values.shape())?;
+        let q = q.into();
+        let q_shape = q.values.raw_dim();
+        let call = self.check(q, [k.into(), v.into()], None, options)?;
+        let (cpu, problem) = (self.cpu.clone(), &call.problem);
+        let mut rows = cpu.zeros(problem.rows().saturating_mul(problem.heads.value_dim))?;
+        let mut logs = cpu.zeros(problem.rows())?;
+        let out = Output::<Cpu, _>::partial(&mut rows[..], &mut logs[..]);
+        self.attend_checked(&call, out.in_order(Order::HeadMajor))?;
 
-        let (tokens, dim) = (q.values.shape()[2], problem.heads.value_dim);
-        let mut values = self.cpu.zeros(problem.rows().saturating_mul(dim))?;
-        let mut log_sum_exp = self.cpu.zeros(problem.rows())?;
-        let out = Output::<Cpu, _>::partial(&mut values[..], &mut log_sum_exp[..])
-            .in_order(Order::HeadMajor);
-        if serial {
-            self.serial().attend(&problem, q.operand(), k.operand(), v.operand(), out)?;
-        } else {
-            self.run(&problem, Q::erase([&q]), K::erase([&k, &v]), out.into())?;
-        }
-
-        let last = shape.ndim() - 1;
-        shape[last] = dim;
+        let logs = output::padded(&cpu, problem, logs, q_shape.clone(), 1, f64::NEG_INFINITY)?;
+        let last = Axis(logs.ndim() - 1);
         Ok(Partial {
-            log_sum_exp: pad(
-                &problem,
-                log_sum_exp,
-                (tokens, 1),
-                f64::NEG_INFINITY,
-                shape.remove_axis(Axis(last)),
-            ),
-            values: pad(&problem, values, (tokens, dim), 0.0, shape),
+            values: output::padded(&cpu, problem, rows, q_shape, problem.heads.value_dim, 0.0)?,
+            log_sum_exp: logs.remove_axis(last),
         })
+    }
+
+    fn compute_new<'a, Q: Stored, K: Stored<Accumulator = Q::Accumulator>, D: Dimension>(
+        &mut self,
+        q: Input<'a, Q, D>,
+        keys_and_values: [Input<'a, K, D>; 2],
+        mask: Option<MaskView<'a>>,
+        options: &Options,
+    ) -> Result<Array<Q::Accumulator, D>> {
+        let q_shape = q.values.raw_dim();
+        let call = self.check(q, keys_and_values, mask, options)?;
+        let (problem, dim) = (&call.problem, call.problem.heads.value_dim);
+        let mut rows = self.cpu.zeros(problem.rows().saturating_mul(dim))?;
+        self.attend_checked(
+            &call,
+            Output::<Cpu, _>::new(&mut rows[..]).in_order(Order::HeadMajor),
+        )?;
+        output::padded(&self.cpu, problem, rows, q_shape, dim, 0.0)
+    }
+
+    fn check<'a, Q: Stored, K: Stored, D: Dimension>(
+        &self,
+        q: Input<'a, Q, D>,
+        [k, v]: [Input<'a, K, D>; 2],
+        mask: Option<MaskView<'a>>,
+        options: &Options,
+    ) -> Result<Checked<'a, Q, K>> {
+        let shapes = Shapes::new(q.values.shape(), k.values.shape(), v.values.shape())?;
+        let (mut problem, serial) = (options.problem(shapes)?, self.algorithm == Algorithm::Serial);
+        let mut lent = mask.map(|mask| mask.check(options.score_shape(shapes))).transpose()?;
+        if lent.is_some() && problem.mask.dense.is_some() {
+            let both = "two dense masks, one borrowed and one in the options";
+            return Err(Error::Unsupported(both.into()));
+        }
+        if let Some(mask) = mask.filter(|_| serial) {
+            (problem.mask.dense, lent) = (Some(mask.to_dense()?), None);
+        }
+        let (q, k, v) = (Batch::new(q, serial)?, Batch::new(k, serial)?, Batch::new(v, serial)?);
+        Ok(Checked { q, k, v, lent, shapes, problem })
+    }
+
+    fn attend_checked<Q: Stored, K: Stored<Accumulator = Q::Accumulator>>(
+        &mut self,
+        Checked { q, k, v, lent, problem, .. }: &Checked<Q, K>,
+        out: Output<Cpu, Q::Accumulator>,
+    ) -> Result<()> {
+        if self.algorithm == Algorithm::Serial {
+            return self.serial().attend(problem, q.operand(), k.operand(), v.operand(), out);
+        }
+        match *lent {
+            Some(_) => self.run_masked(problem, *lent, Q::erase([q]), K::erase([k, v]), out.into()),
+            None => self.run(problem, Q::erase([q]), K::erase([k, v]), out.into()),
+        }
     }
 }

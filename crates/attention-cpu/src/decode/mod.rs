@@ -15,7 +15,7 @@ use headspan_simd::{Real, dispatch};
 use crate::TILE;
 use crate::aligned::Aligned;
 use crate::call::{Call, Group, KeyValues};
-use crate::sight::{self, Sight};
+use crate::sight::{self, Lanes, Sight};
 use crate::source::{Number, STREAMS, Stored};
 
 /// Up to this many rows, going token by token beats a stripe with mostly empty lanes.
@@ -158,9 +158,9 @@ impl<R: Number> Worker<R> {
         data: &KeyValues<E>,
         split: &mut Split<R>,
     ) {
-        let (heads, mask, group) = (call.problem.heads, &call.problem.mask, split.group);
+        let (heads, group) = (call.problem.heads, split.group);
         let (key_dim, value_dim) = (call.padded(heads.key_dim), call.padded(heads.value_dim));
-        let (sequence, count) = (call.sequence(group), split.rows.len());
+        let count = split.rows.len();
 
         self.sight.reset(call, group, split.rows.clone());
         call.load_queries(group, split.rows.clone(), self.queries.resize(count * key_dim));
@@ -171,7 +171,7 @@ impl<R: Number> Worker<R> {
         split.masses.resize(count, Mass::EMPTY);
 
         for tile in split.tiles.clone() {
-            let seen = self.sight.look(mask, sequence, tile);
+            let seen = self.sight.look(call, tile);
             if seen == 0 {
                 continue;
             }
@@ -186,10 +186,10 @@ impl<R: Number> Worker<R> {
             scores.fill(R::NEG_INFINITY);
             dispatch!(call.target, |simd| rows::score(simd, queries, &k, keys.clone(), &v, scores));
             self.sight.apply(
-                (mask, sequence, tile),
+                call,
                 keys.clone(),
                 &mut scores[keys.start..],
-                [TILE, 1],
+                Lanes::Keys { stride: TILE },
             );
             let rows = scores.chunks_mut(TILE).zip(results.chunks_mut(value_dim));
             for ((scores, result), mass) in rows.zip(&mut split.masses) {

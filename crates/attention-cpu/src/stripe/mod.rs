@@ -16,7 +16,7 @@ pub(crate) use self::factors::Wide;
 use crate::TILE;
 use crate::aligned::Aligned;
 use crate::call::{Call, Group};
-use crate::sight::{Keys, Sight};
+use crate::sight::{Keys, Lanes, Sight};
 use crate::source::Number;
 
 const MAX_WIDTH: usize = MAX_VECTORS * MAX_LANES;
@@ -78,22 +78,14 @@ impl<R: Number> Stripe<R> {
 
     /// Moves to a tile, and returns what any row sees of it.
     pub(crate) fn look(&mut self, call: &Call<R>, tile: usize) -> Keys {
-        self.sight.look(&call.problem.mask, call.sequence(self.group), tile)
+        self.sight.look(call, tile)
     }
 
     /// Writes the masked scores of `keys` of the tile that it is looking at, as `[keys, width]`.
-    pub(crate) fn score(
-        &self,
-        call: &Call<R>,
-        tile: usize,
-        keys: Range<usize>,
-        k: &Wide<R>,
-        scores: &mut [R],
-    ) {
+    pub(crate) fn score(&self, call: &Call<R>, keys: Range<usize>, k: &Wide<R>, scores: &mut [R]) {
         let queries = &self.queries[..call.words(call.problem.heads.key_dim) * self.width];
         call.product(k.keys_from(keys.start), queries, scores, self.width, None);
-        let place = (&call.problem.mask, call.sequence(self.group), tile);
-        self.sight.apply(place, keys, scores, [1, self.width]);
+        self.sight.apply(call, keys, scores, Lanes::Rows { width: self.width });
     }
 
     /// Raises each row's maximum to cover `scores`, and scales its sum down to match.

@@ -19,7 +19,7 @@ struct Case {
     seed: u64,
 }
 
-const MASKS: usize = 9;
+const MASKS: usize = 12;
 
 /// CI repeats these tests on an emulated Arm CPU, where the largest case would take minutes.
 const MAYBE_EMULATED: bool = !cfg!(target_arch = "x86_64");
@@ -52,6 +52,8 @@ impl Case {
             )
         };
         let (batch, heads) = (self.lengths.len(), self.kv_heads * self.group);
+        let slopes = (1..=heads).map(|head| 0.1 / head as f64);
+        let key_lengths = self.lengths.iter().map(|&(_, keys)| keys - keys * (seed % 5) / 4);
         let mask = match self.mask {
             0 => Mask::none(),
             1 => Mask::causal(),
@@ -61,9 +63,14 @@ impl Case {
             5 => Mask::causal().with_blocks(blocks.strided(3)),
             6 => Mask::none().with_dense(dense([batch, heads, queries, keys], &boolean)),
             7 => Mask::causal().with_dense(dense([batch, 1, 1, keys], &boolean)),
-            _ => Mask::none().with_dense(dense([1, heads, queries, keys], &additive)),
+            8 => Mask::none().with_dense(dense([1, heads, queries, keys], &additive)),
+            9 => Mask::around(seed % 150, seed % 23).with_sinks(seed % 2).with_alibi(slopes),
+            10 => Mask::causal().with_top_left().with_dense(dense([batch, 1, 1, keys], &additive)),
+            _ => Mask::around([usize::MAX, 70][seed % 2], seed % 3).with_key_lengths(key_lengths),
         };
-        Options::new(mask).with_lengths(self.lengths.clone())
+        let mut options = Options::new(mask).with_lengths(self.lengths.clone());
+        options.softcap = (self.mask >= 10).then_some([0.5, 3.0, 5e4][seed % 3]);
+        options
     }
 
     /// Q, K and V, with NaN past each sequence's end.

@@ -1,8 +1,10 @@
 //! The SIMD kernels against the serial reference, on every instruction set of this CPU.
 
+mod arrays;
 mod cache;
 mod cases;
 mod laws;
+mod masks;
 
 use headspan_attention_cpu::{Algorithm, Cpu, CpuAttention, Isa};
 use headspan_tensor::Element;

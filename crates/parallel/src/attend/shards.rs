@@ -1,6 +1,6 @@
 //! Cutting a problem into each rank's shard.
 
-use headspan_attention::{Error as AttentionError, Problem, Sequence};
+use headspan_attention::{Error as AttentionError, Extension, Problem, Sequence};
 
 use crate::{Partition, Result, Shares, Strategy};
 
@@ -14,7 +14,7 @@ pub(super) struct Shards {
 
 impl Shards {
     pub(super) fn new(whole: &Problem, partition: &Partition) -> Result<Self> {
-        whole.validate()?;
+        whole.validate_with(Extension::ALL)?;
         for Sequence { total_queries, total_keys, queries, keys, .. } in &whole.sequences {
             AttentionError::check_eq(
                 "the number of queries to split",

@@ -9,8 +9,8 @@ use proptest::sample::select;
 use crate::support::{Answer, Inputs, assert_close, gpu, random, rungs, widened};
 
 /// The masks that the fast kernels take come first.
-const FAST_MASKS: usize = 3;
-const MASKS: usize = 9;
+const FAST_MASKS: usize = 6;
+const MASKS: usize = 13;
 
 fn mask(kind: usize, problem: &Problem, seed: usize) -> Mask {
     let most = |len: fn(&Sequence) -> usize| problem.sequences.iter().map(len).max().unwrap_or(0);
@@ -21,17 +21,22 @@ fn mask(kind: usize, problem: &Problem, seed: usize) -> Mask {
     };
     let bias = |x: f64| if x < -1.0 { f64::NEG_INFINITY } else { x };
     let blocks = BlockLayout::empty([1, 5, 16, 64][seed % 4], queries, keys).unwrap();
+    let key_lengths = problem.sequences.iter().map(|each| each.total_keys * (seed % 5) / 4);
     match kind {
         0 => Mask::none(),
         1 => Mask::causal(),
         2 => Mask::window(1 + seed % 200),
-        3 => Mask::window(1 + seed % 40).with_sinks(seed % 7 * 25),
-        4 => Mask::none().with_blocks(blocks.local(1).global(1)),
-        5 => Mask::causal().with_blocks(blocks.strided(3)),
-        6 => Mask::none().with_dense(dense([batch, heads, queries, keys], &|numbers| {
+        3 => Mask::around(seed % 150, seed % 23),
+        4 => Mask::causal().with_top_left(),
+        5 => Mask::around([usize::MAX, 70][seed % 2], seed % 3).with_key_lengths(key_lengths),
+        6 => Mask::none().with_alibi((1..=heads).map(|head| 0.05 / head as f64)),
+        7 => Mask::window(1 + seed % 40).with_sinks(seed % 7 * 25),
+        8 => Mask::none().with_blocks(blocks.local(1).global(1)),
+        9 => Mask::causal().with_blocks(blocks.strided(3)),
+        10 => Mask::none().with_dense(dense([batch, heads, queries, keys], &|numbers| {
             DenseValues::Boolean(numbers.iter().map(|&x| x > 0.0).collect())
         })),
-        7 => Mask::causal().with_dense(dense([batch, 1, 1, keys], &|numbers| {
+        11 => Mask::causal().with_dense(dense([batch, 1, 1, keys], &|numbers| {
             DenseValues::F64(numbers.into_iter().map(bias).collect())
         })),
         _ => Mask::none().with_dense(dense([1, heads, queries, keys], &|numbers| {
@@ -65,12 +70,13 @@ fn problems(
     });
     let heads = select(&[(1, 1), (2, 2), (2, 1), (3, 1), (4, 2)][..]);
     (prop::collection::vec(sequence, 1..=3), heads, dims, 0..masks, 0..1000_usize).prop_map(
-        |(sequences, (query, kv), (key_dim, value_dim), kind, seed)| {
+        move |(sequences, (query, kv), (key_dim, value_dim), kind, seed)| {
             let mut problem = Problem::new(Heads { query, kv, key_dim, value_dim }, []);
             let numbered = sequences.into_iter().enumerate();
             problem.sequences.extend(numbered.map(|(id, sequence)| Sequence { id, ..sequence }));
             problem.first_head = seed % 2;
             problem.mask = mask(kind, &problem, seed);
+            problem.softcap = (masks > FAST_MASKS && seed % 3 == 0).then_some(1.5);
             problem
         },
     )
