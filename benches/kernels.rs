@@ -1,12 +1,13 @@
 //! Times the CPU kernels on two threads, each in turn with the ceiling that bounds it.
 //!
 //! `cargo bench -p headspan-benches -- [WORD]...` runs the cases whose names have every word.
+//! A word may list choices, as in `Q4_K,Q6_K`.
 
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use headspan_attention_cpu::{CpuAttention, Mask, Options, Stored};
-use headspan_ops::{Activations, CpuOps, Error, Matrix, Ops, WeightFormat};
+use headspan_ops::{Activations, CpuOps, EncodedMatrix, Encoding, Error, Ops, WeightFormat};
 use headspan_simd::{Real, Simd, Target, Vector, dispatch};
 use headspan_tensor::{Cpu, DType, Element, bf16};
 use ndarray::Array3;
@@ -23,6 +24,32 @@ const COLD_BYTES: usize = 512 << 20;
 enum Bound {
     Flops(DType, f64),
     Bytes(f64),
+}
+
+/// The number formats of a linear layer.
+struct Mode {
+    label: String,
+    encoding: Encoding,
+    format: WeightFormat,
+    activations: Activations,
+}
+
+fn modes() -> Vec<Mode> {
+    let mode = |label: &str, encoding, activations| Mode {
+        label: label.to_owned(),
+        encoding,
+        format: WeightFormat::Native,
+        activations,
+    };
+    let mut modes = vec![
+        mode("bf16", Encoding::BF16, Activations::F32),
+        mode("bf16-rounded", Encoding::BF16, Activations::Bf16),
+        Mode { format: WeightFormat::Q8, ..mode("q8", Encoding::BF16, Activations::F32) },
+        mode("Q4_K-exact", Encoding::Q4_K, Activations::F32),
+    ];
+    let blocks = Encoding::ALL.iter().filter(|encoding| encoding.is_quantised());
+    modes.extend(blocks.map(|&encoding| mode(encoding.name(), encoding, Activations::Q8)));
+    modes
 }
 
 struct Bench {
@@ -79,7 +106,8 @@ fn read<S: Simd>(simd: S, values: &[f32]) {
 
 impl Bench {
     fn wants(&self, name: &str) -> bool {
-        self.words.iter().all(|word| format!("{} {name}", self.target.isa()).contains(word))
+        let name = format!("{} {name}", self.target.isa());
+        self.words.iter().all(|word| word.split(',').any(|choice| name.contains(choice)))
     }
 
     /// The ceiling now, per second.
@@ -163,35 +191,32 @@ impl Bench {
     }
 
     /// Goes through many matrices, so that each is as cold as in a model.
-    fn linear(
-        &self,
-        (label, format, activations): (&str, WeightFormat, Activations),
-        tokens: usize,
-    ) {
-        let name = format!("linear {label} tokens={tokens}");
+    fn linear(&self, mode: &Mode, tokens: usize) {
+        let name = format!("linear {} tokens={tokens} ", mode.label);
         if !self.wants(&name) {
             return;
         }
-        let ops = CpuOps::new(self.cpu.clone()).with_weights(format).with_activations(activations);
-        let mut ops = ops.with_isa(self.target.isa()).unwrap();
+        let ops = CpuOps::new(self.cpu.clone()).with_isa(self.target.isa()).unwrap();
+        let mut ops = ops.with_weights(mode.format).with_activations(mode.activations);
         let shapes = [(4096, 1024), (1024, 2048), (3072, 1024), (3072, 1024), (1024, 3072)];
-        let shapes = shapes.repeat(if tokens > 8 { 3 } else { 16 });
+        let shapes = shapes.repeat(if tokens > 8 { 2 } else { 16 });
         let matrices: Vec<_> = shapes
             .into_iter()
-            .map(|(rows, columns)| Matrix { rows, columns, dtype: DType::Bf16 })
+            .map(|(rows, columns)| EncodedMatrix::new(rows, columns, mode.encoding))
             .collect();
+        // Any two of these bytes are a normal number near 1, as an f16 factor or as a bf16.
         let pattern: Vec<u8> =
-            (0..4099).flat_map(|index| noise::<bf16>(index).to_le_bytes()).collect();
+            (0..8198).map(|index| 0x3c | noise::<f32>(index).to_bits() as u8 & 0x83).collect();
         let fill = |_, bytes: &mut [u8]| {
             bytes.chunks_mut(pattern.len()).for_each(|to| to.copy_from_slice(&pattern[..to.len()]));
             Ok::<_, Error>(())
         };
         let weights: Vec<_> =
-            matrices.iter().map(|&matrix| ops.weight(matrix, fill).unwrap()).collect();
+            matrices.iter().map(|&matrix| ops.encoded_weight(matrix, fill).unwrap()).collect();
         let bound = match tokens {
-            ..=8 => {
-                Bound::Bytes(matrices.iter().map(|&matrix| ops.weight_bytes(matrix) as f64).sum())
-            }
+            ..=8 => Bound::Bytes(
+                matrices.iter().map(|&matrix| ops.encoded_weight_bytes(matrix) as f64).sum(),
+            ),
             _ => Bound::Flops(
                 DType::F32,
                 matrices.iter().map(|m| (2 * tokens * m.rows * m.columns) as f64).sum(),
@@ -200,7 +225,7 @@ impl Bench {
         let (input, mut out): (Vec<f32>, _) =
             ((0..tokens * 3072).map(noise).collect(), vec![0.0; tokens * 4096]);
         self.report(&name, bound, || {
-            for (weight, Matrix { rows, columns, .. }) in weights.iter().zip(&matrices) {
+            for (weight, EncodedMatrix { rows, columns, .. }) in weights.iter().zip(&matrices) {
                 ops.linear(weight, 0..*rows, &input[..tokens * columns], &mut out[..tokens * rows])
                     .unwrap();
             }
@@ -224,13 +249,9 @@ fn main() {
         bench.attention::<f32>([16, 8, 2048, 2048, 128], ("unmasked", Mask::none()));
         bench.attention::<f32>([2, 1, 32768, 32768, 128], ("window", Mask::window(512)));
         bench.attention::<bf16>([16, 8, 1, 32768, 128], ("decode", Mask::none()));
-        for mode in [
-            ("bf16", WeightFormat::Native, Activations::F32),
-            ("bf16-rounded", WeightFormat::Native, Activations::Bf16),
-            ("q8", WeightFormat::Q8, Activations::F32),
-        ] {
-            for tokens in [1, 8, 512] {
-                bench.linear(mode, tokens);
+        for mode in modes() {
+            for tokens in [1, 4, 8, 512] {
+                bench.linear(&mode, tokens);
             }
         }
     }

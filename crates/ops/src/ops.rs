@@ -151,6 +151,7 @@ pub trait Ops<D: Device = Cpu> {
     ) -> Result<()>;
 
     /// `silu(gate · input) × (up · input)`, for `rows` of two matrices of one shape.
+    /// [`CpuOps`](crate::CpuOps) takes any two types.
     fn swiglu(
         &mut self,
         gate: &Self::Weight,

@@ -3,6 +3,9 @@
 #![allow(clippy::needless_range_loop)]
 
 mod arch;
+// Like `panel`, for `headspan-ops` alone.
+#[doc(hidden)]
+pub mod bytes;
 mod exp;
 mod isa;
 mod pairs;

@@ -1,6 +1,8 @@
 //! [`Ops`] on the CPU.
 
+mod blocks;
 mod linear;
+mod panels;
 mod rowwise;
 mod top_k;
 mod weight;
@@ -11,9 +13,11 @@ use headspan_simd::panel::{Format, Kernel};
 use headspan_simd::{Isa, IsaError, Target, dispatch};
 use headspan_tensor::{Cpu, DType, Error as DeviceError, SharedSlice};
 
+use blocks::BlockKernel;
 pub use weight::CpuWeight;
+use weight::{Kernels, Packing, Rounding, Source};
 
-use crate::{Activations, Error, Matrix, Norm, Ops, Result, Rotation, WeightFormat};
+use crate::{Activations, EncodedMatrix, Error, Matrix, Norm, Ops, Result, Rotation, WeightFormat};
 
 /// The tokens in a task of a row-wise operation. A decode step has fewer, and so stays on one
 /// thread, which is quicker than telling another.
@@ -26,7 +30,7 @@ pub struct CpuOps {
     target: Target,
     format: WeightFormat,
     activations: Activations,
-    inputs: Vec<u32>,
+    linear: linear::Scratch,
     best: Vec<(u32, f32)>,
 }
 
@@ -38,7 +42,7 @@ impl CpuOps {
             target: Target::best(),
             format: WeightFormat::default(),
             activations: Activations::default(),
-            inputs: Vec::new(),
+            linear: linear::Scratch::default(),
             best: Vec::new(),
         }
     }
@@ -58,16 +62,30 @@ impl CpuOps {
         Self { activations, ..self }
     }
 
-    fn packing(&self, matrix: Matrix) -> weight::Packing {
-        let rounds_input = self.activations.resolve(self.target.isa()).rounds(matrix.dtype);
-        let format = match (self.format, matrix.dtype) {
-            (WeightFormat::Q8, _) => Format::Q8,
-            (_, DType::Bf16) if rounds_input => Format::Bf16Dot,
-            (_, DType::Bf16) => Format::Bf16,
-            (_, DType::F16) => Format::F16,
-            _ => Format::F32,
+    fn packing(&self, matrix: Matrix) -> (Kernel, Packing) {
+        let rounds = self.activations.resolve(self.target.isa()).rounds(matrix.dtype);
+        let rounding = if rounds { Rounding::Bf16 } else { Rounding::None };
+        let (format, rounding) = match (self.format, matrix.dtype) {
+            (WeightFormat::Q8, _) => (Format::Q8, Rounding::Bytes),
+            (WeightFormat::Native, DType::Bf16) if rounds => (Format::Bf16Dot, rounding),
+            (WeightFormat::Native, DType::Bf16) => (Format::Bf16, rounding),
+            (WeightFormat::Native, DType::F16) => (Format::F16, rounding),
+            (WeightFormat::Native, _) => (Format::F32, rounding),
         };
-        weight::Packing { matrix, kernel: Kernel::new(self.target, format), rounds_input }
+        let (Matrix { rows, columns, .. }, kernel) = (matrix, Kernel::new(self.target, format));
+        (kernel, Packing { rows, columns, kernels: Kernels::Panel(kernel), rounding })
+    }
+
+    /// `None` if the matrix is not in blocks.
+    fn block_packing(&self, matrix: EncodedMatrix) -> Option<(BlockKernel, Packing)> {
+        let EncodedMatrix { rows, columns, encoding } = matrix;
+        let kernel = BlockKernel::new(self.target, encoding)?;
+        let rounding = match self.activations {
+            Activations::F32 => Rounding::None,
+            Activations::Bf16 => Rounding::Bf16,
+            Activations::Auto | Activations::Native | Activations::Q8 => Rounding::Bytes,
+        };
+        Some((kernel, Packing { rows, columns, kernels: Kernels::Blocks(kernel), rounding }))
     }
 }
 
@@ -84,18 +102,34 @@ impl Ops for CpuOps {
         read: impl Fn(usize, &mut [u8]) -> Result<(), E> + Sync,
     ) -> Result<CpuWeight, E> {
         matrix.validate()?;
-        let failure = std::sync::Mutex::new(None);
-        let weight =
-            CpuWeight::load(&self.cpu, self.target, self.packing(matrix), &|first, bytes| {
-                let Err(error) = read(first, bytes) else { return true };
-                failure.lock().map(|mut failure| _ = failure.get_or_insert(error)).ok();
-                false
-            })?;
-        failure.into_inner().ok().flatten().map_or(Ok(weight), Err)
+        let (kernel, packing) = self.packing(matrix);
+        let source = Source { row_bytes: matrix.columns * matrix.dtype.size(), read: &read };
+        CpuWeight::load(&self.cpu, packing, source, &|packer, rows, panel| {
+            packer.pack(kernel, matrix, rows, panel);
+        })
     }
 
     fn weight_bytes(&self, matrix: Matrix) -> usize {
-        self.packing(matrix).bytes()
+        self.packing(matrix).1.bytes()
+    }
+
+    fn encoded_weight<E: From<Error> + Send>(
+        &mut self,
+        matrix: EncodedMatrix,
+        read: impl Fn(usize, &mut [u8]) -> Result<(), E> + Sync,
+    ) -> Result<CpuWeight, E> {
+        let source = Source { row_bytes: matrix.row_bytes()?, read: &read };
+        let Some((kernel, packing)) = self.block_packing(matrix) else {
+            return self.weight(matrix.as_floats(), read);
+        };
+        CpuWeight::load(&self.cpu, packing, source, &|_, rows, panel| kernel.pack(rows, panel))
+    }
+
+    fn encoded_weight_bytes(&self, matrix: EncodedMatrix) -> usize {
+        match self.block_packing(matrix) {
+            Some((_, packing)) => packing.bytes(),
+            None => self.weight_bytes(matrix.as_floats()),
+        }
     }
 
     fn embed(
@@ -105,7 +139,7 @@ impl Ops for CpuOps {
         tokens: &[u32],
         out: &mut [f32],
     ) -> Result<()> {
-        let Matrix { rows, columns, .. } = table.packing.matrix;
+        let Packing { rows, columns, .. } = table.packing;
         DeviceError::check_len("the embeddings", out.len(), tokens.len() * columns)?;
         self.cpu.for_each_chunk(out, TASK_TOKENS * columns, |task, out| {
             for (out, &token) in out.chunks_mut(columns).zip(&tokens[task * TASK_TOKENS..]) {
@@ -136,8 +170,8 @@ impl Ops for CpuOps {
         input: &[f32],
         out: &mut [f32],
     ) -> Result<()> {
-        if gate.packing != up.packing {
-            return Err(Error::Shape("the gate and up matrices differ in shape or type"));
+        if gate.packing.shape() != up.packing.shape() {
+            return Err(Error::Shape("the gate and up matrices differ in shape"));
         }
         self.multiply(up, Some(gate), rows, input, out)
     }

@@ -1,3 +1,5 @@
+mod bytes;
+
 use std::arch::x86_64::*;
 
 use half::{bf16, f16};

@@ -134,6 +134,10 @@ macro_rules! vector {
     };
 }
 
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[macro_use]
+mod byte_unit;
+
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -143,7 +147,7 @@ mod neon;
 mod portable;
 
 #[cfg(target_arch = "aarch64")]
-pub use neon::Neon;
+pub use neon::{Neon, bytes::NeonDot};
 pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use {

@@ -1,3 +1,5 @@
+pub(super) mod bytes;
+
 use std::arch::aarch64::*;
 
 use half::{bf16, f16};

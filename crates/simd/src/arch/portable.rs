@@ -1,3 +1,5 @@
+mod bytes;
+
 use std::array::from_fn;
 use std::ops::{Add, Div, Mul, Sub};
 

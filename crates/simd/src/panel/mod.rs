@@ -38,6 +38,9 @@ pub enum Format {
     F16,
     /// Depth 2. Panel: a pair of bf16 in each lane, the first in the low half. Input: two f32.
     Bf16,
+    /// As [`Bf16`](Self::Bf16), for inputs rounded to bf16. The second of each pair is added first,
+    /// as the dot product of [`Bf16Dot`](Self::Bf16Dot) does.
+    Bf16Rounded,
     /// Depth 2. Panel: as [`Bf16`](Self::Bf16). Input: one such pair. Needs a bf16 dot product.
     Bf16Dot,
     /// Depth 64: two blocks. Panel: a pair of bf16 scales in each lane, then 16 vectors with four
@@ -54,7 +57,7 @@ impl Format {
     pub const fn step_depth(self) -> usize {
         match self {
             Self::F32 => 1,
-            Self::F16 | Self::Bf16 | Self::Bf16Dot => 2,
+            Self::F16 | Self::Bf16 | Self::Bf16Rounded | Self::Bf16Dot => 2,
             Self::Q8 => 2 * Q8_BLOCK,
         }
     }
@@ -63,7 +66,7 @@ impl Format {
     pub const fn step_vectors(self) -> usize {
         match self {
             Self::Q8 => 1 + 2 * Q8_BLOCK / 4,
-            _ => 1,
+            Self::F32 | Self::F16 | Self::Bf16 | Self::Bf16Rounded | Self::Bf16Dot => 1,
         }
     }
 
@@ -71,7 +74,7 @@ impl Format {
     pub const fn step_input_words(self) -> usize {
         match self {
             Self::F32 | Self::Bf16Dot => 1,
-            Self::F16 | Self::Bf16 => 2,
+            Self::F16 | Self::Bf16 | Self::Bf16Rounded => 2,
             Self::Q8 => 2 * Q8_INPUT_WORDS,
         }
     }
@@ -131,7 +134,10 @@ macro_rules! with_step {
             (Unit::Base(target), Format::F16) => {
                 dispatch!(target, |simd| with_step!(@bind $step = step::F16(simd), $body))
             }
-            (Unit::Base(target), Format::Bf16 | Format::Bf16Dot) => {
+            (Unit::Base(target), Format::Bf16Rounded | Format::Bf16Dot) => {
+                dispatch!(target, |simd| with_step!(@bind $step = step::Bf16Rounded(simd), $body))
+            }
+            (Unit::Base(target), Format::Bf16) => {
                 dispatch!(target, |simd| with_step!(@bind $step = step::Bf16(simd), $body))
             }
         }
@@ -144,7 +150,7 @@ macro_rules! with_step {
 
 impl Kernel {
     /// The kernel for `format`, with the dot-product instructions that this CPU adds to `target`.
-    /// Without one for bf16, [`Format::Bf16Dot`] becomes [`Format::Bf16`].
+    /// Without one for bf16, [`Format::Bf16Dot`] becomes [`Format::Bf16Rounded`].
     pub fn new(target: Target, format: Format) -> Self {
         let unit = match (target, format) {
             #[cfg(target_arch = "x86_64")]
@@ -162,7 +168,7 @@ impl Kernel {
         };
         match unit {
             Some(unit) => Self { format, unit },
-            None if format == Format::Bf16Dot => Self::new(target, Format::Bf16),
+            None if format == Format::Bf16Dot => Self::new(target, Format::Bf16Rounded),
             None => Self { format, unit: Unit::Base(target) },
         }
     }

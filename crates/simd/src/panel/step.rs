@@ -99,19 +99,36 @@ float_step!(F32, |simd, panels, inputs, sums| {
     add_outer(read_panels(simd, panels, 0), inputs, 0, sums);
 });
 
-float_step!(Bf16, |simd, panels, inputs, sums| {
-    let mut pairs = read_panels(simd, panels, 0);
-    add_outer(widen_half::<S, N>(pairs, 0), inputs, 0, sums);
-    // Where keeping the pairs would spill a sum, loading them again is cheaper. The hidden
-    // offset stops the compiler from undoing that.
-    if (M + 2) * N + 2 > S::REGISTERS {
-        let offset = black_box(0);
-        for j in 0..N {
-            pairs[j] = Vector::read(simd, panels[j].add(offset).cast());
+/// Adds a step of bf16 pairs, starting with half `first` of each.
+///
+/// # Safety
+/// As for [`Step::add`].
+#[inline(always)]
+unsafe fn add_pairs<S: Simd, const M: usize, const N: usize>(
+    simd: S,
+    first: usize,
+    panels: [*const u32; N],
+    inputs: [*const u32; M],
+    sums: &mut [[S::F32; N]; M],
+) {
+    // SAFETY: a step is one vector of each panel and two words of each input.
+    unsafe {
+        let mut pairs = read_panels(simd, panels, 0);
+        add_outer(widen_half::<S, N>(pairs, first), inputs, first, sums);
+        // Where keeping the pairs would spill a sum, loading them again is cheaper. The hidden
+        // offset stops the compiler from undoing that.
+        if (M + 2) * N + 2 > S::REGISTERS {
+            let offset = black_box(0);
+            for j in 0..N {
+                pairs[j] = Vector::read(simd, panels[j].add(offset).cast());
+            }
         }
+        add_outer(widen_half::<S, N>(pairs, 1 - first), inputs, 1 - first, sums);
     }
-    add_outer(widen_half::<S, N>(pairs, 1), inputs, 1, sums);
-});
+}
+
+float_step!(Bf16, |simd, panels, inputs, sums| { add_pairs(simd, 0, panels, inputs, sums) });
+float_step!(Bf16Rounded, |simd, panels, inputs, sums| { add_pairs(simd, 1, panels, inputs, sums) });
 
 float_step!(F16, |simd, panels, inputs, sums| {
     let lanes = S::F32::LANES;

@@ -1,0 +1,197 @@
+//! The kernels of block weights.
+//!
+//! An input is rounded to bytes with a scale per 32. Each group of weights then adds
+//!
+//! ```text
+//! (Σ level · byte  ×  group's scale  +  Σ byte  ×  group's offset)  ×  input's scale
+//! ```
+//!
+//! to its output, in order of depth. The two sums are exact integers, so the bits depend on neither
+//! the tile, the threads nor the vector instruction set.
+//!
+//! Everything is written once, over a [`ByteUnit`] and a [`Layout`]. Only packing and unpacking are
+//! compiled for each type: types with the same arithmetic share the rest.
+
+// Register tiles are indexed arrays: the loops unroll, and iterators' closures might not inline.
+#![allow(clippy::needless_range_loop)]
+
+/// A loop of at most eight rounds that is always unrolled, with its index as a constant.
+macro_rules! each_quad {
+    ($index:ident < $count:expr, $body:block) => {
+        each_quad!(@ $index, $count, $body, 0 1 2 3 4 5 6 7)
+    };
+    (@ $index:ident, $count:expr, $body:block, $($value:literal)*) => {{$({
+        #[allow(non_upper_case_globals)]
+        const $index: usize = $value;
+        if const { $index < $count } $body
+    })*}};
+}
+
+mod input;
+mod layout;
+mod multiply;
+mod pack;
+mod unpack;
+
+use headspan_gguf::Encoding;
+use headspan_gguf::block::MAX_LEN;
+use headspan_simd::bytes::{ByteTarget, ByteUnit, Products};
+use headspan_simd::{MAX_LANES, Simd, Target, Vector, with_byte_unit};
+
+use super::linear::staged::{self, Stage, Step};
+use layout::{Layout, TYPES};
+use multiply::ByteTiles;
+pub(super) use multiply::STREAMS;
+
+type Floats<U> = <<U as ByteUnit>::Simd as Simd>::F32;
+
+const fn lanes<U: ByteUnit>() -> usize {
+    Floats::<U>::LANES
+}
+
+static LAYOUTS: [Layout; TYPES] = Layout::ALL;
+
+/// The columns that are decoded at once: whole blocks of every type.
+pub(super) const DECODED_COLUMNS: usize = MAX_LEN;
+/// The words that decoding them needs on the way. No group takes more than 6 vectors for 16 columns.
+pub(super) const DECODING_WORDS: usize = DECODED_COLUMNS / 16 * 6 * MAX_LANES;
+
+/// The kernels that are compiled for each type.
+struct OfType<U> {
+    to_bytes: fn(U, &[u32], bool, &mut [u32]),
+    one_token: fn(U, &[u32], &[u32], &mut [f32]),
+}
+
+/// The kernels that are compiled for each arithmetic.
+struct Shared<U> {
+    quantise: fn(U, u8, &[f32], usize, &mut [u32]),
+    tiles: fn(U, Stage),
+}
+
+/// An array with the value of an expression for each index into [`Layout::ALL`].
+macro_rules! each_type {
+    (|$type:ident| $value:expr) => {
+        each_type!(@ $type, $value, 0 1 2 3 4 5 6 7 8 9 10 11)
+    };
+    (@ $type:ident, $value:expr, $($index:literal)*) => {{
+        let all: [_; TYPES] = [$({ const $type: usize = $index; $value }),*];
+        all
+    }};
+}
+
+/// The first type whose arithmetic is that of type `index`.
+const fn first_alike(index: usize) -> usize {
+    let mut first = 0;
+    while !Layout::ALL[first].arithmetic.is(Layout::ALL[index].arithmetic) {
+        first += 1;
+    }
+    first
+}
+
+/// The kernels of one quantised type on one instruction set.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct BlockKernel {
+    unit: ByteTarget,
+    index: usize,
+}
+
+impl BlockKernel {
+    /// `None` if the type is not quantised.
+    pub(super) fn new(target: Target, encoding: Encoding) -> Option<Self> {
+        Some(Self { unit: ByteTarget::new(target), index: Layout::index(encoding)? })
+    }
+
+    fn layout(self) -> &'static Layout {
+        &LAYOUTS[self.index]
+    }
+
+    fn of_type<U: ByteUnit>(self, _: U) -> &'static OfType<U> {
+        let all = const {
+            &each_type!(|TYPE| OfType {
+                to_bytes: unpack::to_bytes::<U, TYPE>,
+                one_token: multiply::one_token::<U, TYPE>,
+            })
+        };
+        &all[self.index]
+    }
+
+    fn shared<U: ByteUnit>(self, _: U) -> &'static Shared<U> {
+        fn tiles<U: ByteUnit, const TYPE: usize>(unit: U, stage: Stage) {
+            staged::multiply_tiles(ByteTiles::<U, TYPE>(unit), stage);
+        }
+        let all = const {
+            &each_type!(|TYPE| Shared {
+                quantise: input::quantise::<U, { first_alike(TYPE) }>,
+                tiles: tiles::<U, { first_alike(TYPE) }>,
+            })
+        };
+        &all[self.index]
+    }
+
+    fn products(self) -> Products {
+        fn of<U: ByteUnit>(_: U) -> Products {
+            U::PRODUCTS
+        }
+        with_byte_unit!(self.unit, |unit| of(unit))
+    }
+
+    /// The instruction set whose vectors are as wide as a panel.
+    pub(super) fn target(self) -> Target {
+        self.unit.base()
+    }
+
+    /// The words that so many columns of a panel take.
+    pub(super) fn packed_words(self, columns: usize) -> usize {
+        let (layout, lanes) = (self.layout(), self.target().lanes::<f32>());
+        columns / layout.scheme.len * layout.block_words(lanes)
+    }
+
+    /// A step of the staged product is a group.
+    pub(super) fn step(self) -> Step {
+        let Layout { scheme, arithmetic, .. } = self.layout();
+        Step {
+            columns: scheme.group,
+            input_words: arithmetic.input_words(self.products()),
+            weight_vectors: arithmetic.unpacked_vectors(),
+        }
+    }
+
+    /// Packs up to a panel's worth of stored rows into a panel that is all zeros.
+    pub(super) fn pack(self, stored: &[u8], panel: &mut [u32]) {
+        let pack = each_type!(|TYPE| pack::pack::<TYPE> as fn(&[u8], usize, &mut [u32]));
+        pack[self.index](stored, self.target().lanes::<f32>(), panel);
+    }
+
+    /// Rounds a token to bytes, and writes each group `stride` groups after the last.
+    pub(super) fn quantise(self, token: &[f32], stride: usize, out: &mut [u32]) {
+        let centre = self.layout().centre - self.layout().lowered_by(self.products());
+        with_byte_unit!(self.unit, |unit| {
+            (self.shared(unit).quantise)(unit, centre, token, stride, out)
+        });
+    }
+
+    /// Writes the products of one token and whole panels to `sums`, which has a vector for each
+    /// and room for a multiple of [`STREAMS`].
+    pub(super) fn multiply_one(self, panels: &[u32], input: &[u32], sums: &mut [f32]) {
+        with_byte_unit!(self.unit, |unit| (self.of_type(unit).one_token)(
+            unit, panels, input, sums
+        ));
+    }
+
+    /// Unpacks whole blocks of a panel for [`multiply_tiles`](Self::multiply_tiles).
+    pub(super) fn unpack(self, blocks: &[u32], out: &mut [u32]) {
+        with_byte_unit!(self.unit, |unit| (self.of_type(unit).to_bytes)(unit, blocks, true, out));
+    }
+
+    pub(super) fn multiply_tiles(self, stage: Stage) {
+        with_byte_unit!(self.unit, |unit| (self.shared(unit).tiles)(unit, stage));
+    }
+
+    /// Decodes up to [`DECODED_COLUMNS`] of a panel, to a vector for each.
+    pub(super) fn decode(self, blocks: &[u32], scratch: &mut [u32], out: &mut [f32]) {
+        with_byte_unit!(self.unit, |unit| {
+            (self.of_type(unit).to_bytes)(unit, blocks, false, scratch);
+            unpack::to_floats(unit, self.layout(), scratch, out);
+        });
+    }
+}

@@ -1,0 +1,169 @@
+//! The ways to multiply, and which of them a product takes.
+
+use std::ops::Range;
+
+use bytemuck::cast_slice_mut;
+use headspan_simd::panel::{Format, Kernel, Tile};
+use headspan_simd::{Isa, Target, dispatch};
+
+use super::direct::Direct;
+use super::staged::{self, Stage, Staging, TILE_TOKENS};
+use super::widened::{self, FloatTiles};
+use super::{STREAMING_TOKENS, Task, aligned};
+use crate::cpu::CpuWeight;
+use crate::cpu::blocks::{BlockKernel, DECODED_COLUMNS, DECODING_WORDS, STREAMS};
+use crate::cpu::weight::{Kernels, Packing, Rounding};
+
+/// From this many tokens on, widening 16-bit weights once beats widening them in every tile.
+const WIDENING_TOKENS: usize = 48;
+
+/// The most tokens of a direct task. Its panels stay in L2, so more tokens fetch them less often,
+/// until the inputs no longer stay in L3.
+const DIRECT_TOKENS: usize = 528;
+/// The largest staged task, whose sums and share of the inputs stay in L2.
+const STAGED_TASK: Tile = Tile { tokens: 264, panels: 8 };
+
+/// The columns of a stage of bytes where twice as many would not fit in half of L1, or would leave
+/// memory idle for too long while a few tokens are multiplied.
+const SHORT_STAGE: usize = 256;
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Method {
+    Direct(Direct),
+    /// Staged: 16-bit weights as f32.
+    Widened(Kernel),
+    /// Staged: blocks as f32.
+    Decoded(BlockKernel),
+    /// Staged: blocks as bytes.
+    Unpacked(BlockKernel),
+    /// Blocks, unpacked in registers for one token.
+    OneToken(BlockKernel),
+}
+
+/// A thread's room for the first stage.
+#[derive(Debug, Default)]
+pub(super) struct Stages {
+    weights: Vec<u32>,
+    decoding: Vec<u32>,
+}
+
+impl Method {
+    pub(super) fn choose(packing: Packing, tokens: usize) -> Self {
+        match (packing.kernels, packing.rounding) {
+            (Kernels::Blocks(kernel), Rounding::None | Rounding::Bf16) => Self::Decoded(kernel),
+            (Kernels::Blocks(kernel), Rounding::Bytes) if tokens == 1 => Self::OneToken(kernel),
+            (Kernels::Blocks(kernel), Rounding::Bytes) => Self::Unpacked(kernel),
+            (Kernels::Panel(kernel), _) => {
+                // With 16 registers a tile is too small to hide the widening.
+                let widens = kernel.target().isa() == Isa::Avx2
+                    && [Format::F16, Format::Bf16, Format::Bf16Rounded].contains(&kernel.format())
+                    && tokens >= WIDENING_TOKENS
+                    && packing.columns.is_multiple_of(widened::STEP.columns);
+                if widens {
+                    return Self::Widened(kernel);
+                }
+                let steps = packing.columns.div_ceil(kernel.format().step_depth());
+                Self::Direct(Direct { kernel, tile: kernel.tile(tokens), steps })
+            }
+        }
+    }
+
+    /// Inputs are prepared, and sums have room, in whole tiles.
+    pub(super) fn tile(self, target: Target) -> Tile {
+        match self {
+            Self::Direct(direct) => direct.tile,
+            Self::OneToken(_) => Tile { tokens: 1, panels: STREAMS },
+            Self::Widened(_) | Self::Decoded(_) | Self::Unpacked(_) => {
+                Tile { tokens: TILE_TOKENS, panels: staged::tile_panels(target) }
+            }
+        }
+    }
+
+    /// The most tokens and panels of a task, when there are many tokens.
+    pub(super) fn task(self) -> Tile {
+        match self {
+            Self::Direct(direct) => Tile { tokens: DIRECT_TOKENS, panels: direct.tile.panels },
+            Self::Widened(_) | Self::Decoded(_) | Self::Unpacked(_) | Self::OneToken(_) => {
+                STAGED_TASK
+            }
+        }
+    }
+
+    /// The words of one prepared token.
+    pub(super) fn input_words(self, columns: usize) -> usize {
+        match self {
+            Self::Direct(direct) => direct.input_words(),
+            Self::Widened(_) | Self::Decoded(_) => columns,
+            Self::Unpacked(kernel) | Self::OneToken(kernel) => {
+                columns / kernel.step().columns * kernel.step().input_words
+            }
+        }
+    }
+
+    /// Whether the caller's input needs no preparing.
+    pub(super) fn takes_plain_input(self, packing: Packing) -> bool {
+        matches!(self, Self::Direct(direct) if direct.input_words() == packing.columns)
+            && packing.rounding == Rounding::None
+    }
+
+    /// Lays a token out in its `place` among the inputs of a tile.
+    pub(super) fn prepare(self, packing: Packing, token: &[f32], place: usize, tile: &mut [u32]) {
+        let (target, rounds) = (packing.target(), packing.rounding == Rounding::Bf16);
+        match self {
+            Self::Direct(direct) => {
+                dispatch!(target, |_simd| direct.prepare(token, rounds, place, tile));
+            }
+            Self::Widened(_) | Self::Decoded(_) => {
+                let swaps = matches!(self, Self::Widened(k) if k.format() == Format::Bf16Rounded);
+                let out = &mut tile[place * widened::STEP.input_words..];
+                dispatch!(target, |_simd| widened::prepare(token, rounds, swaps, out));
+            }
+            Self::Unpacked(kernel) => {
+                kernel.quantise(token, TILE_TOKENS, &mut tile[place * kernel.step().input_words..]);
+            }
+            Self::OneToken(kernel) => kernel.quantise(token, 1, tile),
+        }
+    }
+
+    /// Writes a task's products to `sums`.
+    pub(super) fn run(self, weight: &CpuWeight, task: &Task, room: &mut Stages, sums: &mut [f32]) {
+        let (target, columns) = (weight.packing.target(), weight.packing.columns);
+        let floats =
+            Staging { target, step: widened::STEP, columns, stage_columns: DECODED_COLUMNS };
+        let float_tiles = |stage: Stage| {
+            dispatch!(target, |simd| staged::multiply_tiles(FloatTiles(simd), stage))
+        };
+        sums.fill(0.0);
+        match self {
+            Self::Direct(direct) => direct.run(weight, task, sums),
+            Self::OneToken(kernel) => {
+                kernel.multiply_one(weight.panels(task.panels.clone()), task.inputs, sums);
+            }
+            Self::Widened(kernel) => {
+                let widen = |panel, columns, out: &mut [u32]| {
+                    let (packed, out) = (weight.columns(panel, columns), cast_slice_mut(out));
+                    dispatch!(target, |simd| widened::widen(simd, kernel.format(), packed, out));
+                };
+                floats.run(task, &mut room.weights, sums, widen, float_tiles);
+            }
+            Self::Decoded(kernel) => {
+                let scratch = aligned(&mut room.decoding, DECODING_WORDS);
+                let decode = |panel, columns, out: &mut [u32]| {
+                    kernel.decode(weight.columns(panel, columns), scratch, cast_slice_mut(out));
+                };
+                floats.run(task, &mut room.weights, sums, decode, float_tiles);
+            }
+            Self::Unpacked(kernel) => {
+                let short = task.tokens <= STREAMING_TOKENS || target.lanes::<f32>() > 8;
+                let stage_columns = if short { SHORT_STAGE } else { 2 * SHORT_STAGE };
+                let bytes = Staging { step: kernel.step(), stage_columns, ..floats };
+                let unpack = |panel, columns: Range<usize>, out: &mut [u32]| {
+                    kernel.unpack(weight.columns(panel, columns), out);
+                };
+                bytes.run(task, &mut room.weights, sums, unpack, |stage| {
+                    kernel.multiply_tiles(stage)
+                });
+            }
+        }
+    }
+}
