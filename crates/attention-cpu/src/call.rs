@@ -1,10 +1,11 @@
 use std::ops::Range;
 
-use headspan_attention::{Mass, Order, Problem, Rows, Sequence};
+use headspan_attention::{Order, Problem, Rows, Sequence};
 use headspan_simd::{Real, Target, Widen};
 use headspan_tensor::{Cpu, SharedSlice};
 
 use crate::TILE;
+use crate::partial::Row;
 use crate::sight::Dense;
 use crate::source::{Number, Source, Stored, Tile};
 
@@ -52,7 +53,7 @@ pub(crate) struct Call<'a, R> {
     pub(crate) cpu: &'a Cpu,
     pub(crate) target: Target,
     pub(crate) lanes: usize,
-    /// Whether stripes round their factors to pairs of bf16. `R` is f32 then.
+    /// Whether products round their factors to bf16, and add them in pairs. `R` is f32 then.
     pub(crate) paired: bool,
     pub(crate) problem: &'a Problem,
     /// The problem's dense mask, or one that the caller has lent instead.
@@ -60,7 +61,28 @@ pub(crate) struct Call<'a, R> {
     pub(crate) queries: &'a dyn Queries<R>,
     pub(crate) order: Order,
     pub(crate) values: SharedSlice<'a, R>,
-    pub(crate) log_sum_exp: Option<SharedSlice<'a, R>>,
+    pub(crate) masses: Masses<SharedSlice<'a, R>>,
+}
+
+/// What an output keeps of each row's softmax, beside its values.
+pub(crate) enum Masses<S> {
+    None,
+    LogSumExp(S),
+    /// The output is a partial result.
+    Partial {
+        max: S,
+        sum: S,
+    },
+}
+
+impl<S> Masses<S> {
+    pub(crate) fn map<T>(self, convert: impl Fn(S) -> T) -> Masses<T> {
+        match self {
+            Self::None => Masses::None,
+            Self::LogSumExp(logs) => Masses::LogSumExp(convert(logs)),
+            Self::Partial { max, sum } => Masses::Partial { max: convert(max), sum: convert(sum) },
+        }
+    }
 }
 
 impl<R: Number> Call<'_, R> {
@@ -107,24 +129,30 @@ impl<R: Number> Call<'_, R> {
         }
     }
 
-    /// Writes a finished row.
+    /// Writes a row that has seen all its keys.
     ///
     /// # Safety
     /// No other thread may be writing the same row.
-    pub(crate) unsafe fn write(&self, group: Group, row: usize, result: &[R], mass: Mass) {
+    pub(crate) unsafe fn write(&self, group: Group, row: usize, result: Row<R>) {
         let (head, token) = self.locate(group, row);
         let (heads, dim) = (self.problem.heads.query, self.problem.heads.value_dim);
         let index = self.order.row(group.queries, heads, head, token);
         // SAFETY: different rows have different indices, and the caller has this row to itself.
         let to = unsafe { self.values.part(index * dim..(index + 1) * dim) };
-        if mass.sum == 0.0 {
-            to.fill(R::ZERO);
-        } else {
-            to.copy_from_slice(&result[..dim]);
-        }
-        if let Some(log_sum_exp) = &self.log_sum_exp {
-            // SAFETY: as above.
-            unsafe { log_sum_exp.part(index..index + 1)[0] = Real::from_f64(mass.log()) };
+        // SAFETY: as above.
+        let set = |part: &SharedSlice<R>, value| unsafe { part.part(index..index + 1)[0] = value };
+        match &self.masses {
+            Masses::None => result.finish(to),
+            Masses::LogSumExp(logs) => {
+                result.finish(to);
+                set(logs, result.log_sum_exp());
+            }
+            Masses::Partial { max, sum } => {
+                result.scale(Real::from_f64(1.0), to);
+                // Which of 0 and −0 is the maximum depends on the path.
+                set(max, result.max + R::ZERO);
+                set(sum, result.sum);
+            }
         }
     }
 }

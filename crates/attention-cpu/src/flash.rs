@@ -1,5 +1,5 @@
-//! The flash kernel's prefill path: each task takes a few stripes through the keys, tile by tile,
-//! and never holds more than one stripe's scores on one tile.
+//! The flash kernel's prefill path: each task takes a few stripes through the keys, stream by stream
+//! and tile by tile, and never holds more than one stripe's scores on one tile.
 
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
@@ -8,13 +8,15 @@ use headspan_attention::Sequence;
 
 use crate::aligned::Aligned;
 use crate::call::{Call, Group, KeyValues};
-use crate::source::{Number, STREAMS, Stored};
+use crate::decode::FEW_TOKENS;
+use crate::source::{Number, Stored};
 use crate::stripe::{self, Stripe, Wide};
+use crate::tree::{LEVELS, Visit};
 use crate::{TILE, sight};
 
-/// The most bytes of stripes in a task. More stripes share each fetch of a tile, until they no
-/// longer fit in L2 beside it.
-const TASK_BYTES: usize = 512 << 10;
+/// The most bytes of stripes in a task. More stripes share each fetch of a tile, until what they use
+/// of this at one time, about half, no longer fits in L2 beside it.
+const TASK_BYTES: usize = 768 << 10;
 
 #[derive(Default)]
 pub(crate) struct Flash<R: Number> {
@@ -50,16 +52,18 @@ impl<R: Number> Flash<R> {
     /// the threads finish together.
     fn cut_tasks(&mut self, call: &Call<R>, wanted: impl Fn(&Sequence) -> bool) {
         let (heads, width) = (call.problem.heads, stripe::full_width(call));
-        let most =
-            (TASK_BYTES / (width * (heads.key_dim + heads.value_dim) * size_of::<R>())).max(1);
+        let stripe_bytes = width * (heads.key_dim + LEVELS * heads.value_dim) * size_of::<R>();
+        let most = (TASK_BYTES / stripe_bytes).max(1);
         let mut left: usize =
             call.groups(&wanted).map(|group| call.rows(group).div_ceil(width)).sum();
         self.tasks.clear();
         for group in call.groups(&wanted) {
             let mut end = call.rows(group);
+            let fewest = if group.queries.len <= FEW_TOKENS { most } else { 1 };
             while end > 0 {
-                let stripes =
-                    (left / (2 * call.cpu.threads() - 1)).clamp(1, most).min(end.div_ceil(width));
+                let stripes = (left / (2 * call.cpu.threads() - 1))
+                    .clamp(fewest, most)
+                    .min(end.div_ceil(width));
                 let start = (end.div_ceil(width) - stripes) * width;
                 self.tasks.push((group, start..end));
                 (end, left) = (start, left - stripes);
@@ -91,8 +95,9 @@ impl<R: Number> Worker<R> {
         let group = task.0;
         let stripes = stripe::start_all(&mut self.stripes, call, task, &mut self.spare);
         self.scores.resize(TILE * stripe::full_width(call));
-        let mut tiles = stripe::tiles(stripes).peekable();
-        while let Some(tile) = tiles.next() {
+        let tiles = stripe::tiles(stripes, call);
+        let mut visits = tiles.in_tree_order(0..tiles.streams).peekable();
+        while let Some(Visit { leaf, tile }) = visits.next() {
             let seen = stripe::look_all(stripes, call, tile);
             if seen == 0 {
                 continue;
@@ -100,9 +105,9 @@ impl<R: Number> Worker<R> {
             self.keys.load_keys(call, &data.key_tile(group, tile), seen);
             self.values.load_values(call, &data.value_tile(group, tile), seen);
             // Each stripe fetches its share of the next tile, in two bursts that its products hide.
-            let next = tiles
+            let next = visits
                 .peek()
-                .map(|&next| [data.key_tile(group, next), data.value_tile(group, next)]);
+                .map(|next| [data.key_tile(group, next.tile), data.value_tile(group, next.tile)]);
             let share = TILE.div_ceil(stripes.len());
             for (index, stripe) in
                 stripes.iter_mut().enumerate().filter(|(_, stripe)| stripe.sight.any != 0)
@@ -110,11 +115,12 @@ impl<R: Number> Worker<R> {
                 let fetch = |side: usize| {
                     for tile in next.iter().map(|next| &next[side]) {
                         (index * share..TILE.min((index + 1) * share))
-                            .for_each(|turn| tile.prefetch(turn, STREAMS));
+                            .for_each(|turn| tile.prefetch(turn));
                     }
                 };
                 let keys = sight::even_span(stripe.sight.any);
                 let scores = &mut self.scores[..keys.len() * stripe.width];
+                stripe.enter(call, leaf);
                 fetch(0);
                 stripe.score(call, keys.clone(), &self.keys, scores);
                 stripe.raise_max(call, scores);

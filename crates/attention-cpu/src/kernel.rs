@@ -3,14 +3,15 @@ use std::fmt;
 use bytemuck::cast_slice_mut;
 use headspan_attention::{
     Accumulator, Algorithm, Attention, CacheShape, Error, ExportedLayer, Extension, HostCache,
-    Operand, Order, Output, Problem, Result, Serial, Storage,
+    Operand, Order, Output, PartialResult, Problem, Result, Serial, Storage,
 };
 use headspan_simd::{Isa, IsaError, Target};
 use headspan_tensor::{Cpu, DType, SharedSlice, bf16, f16};
 
-use crate::call::{Call, KeyValues, Queries};
+use crate::call::{Call, KeyValues, Masses, Queries};
 use crate::decode::{self, Decode};
 use crate::flash::Flash;
+use crate::partial;
 use crate::sight::{self, Dense};
 use crate::source::{Any, Cached, Erase, Number, Source, Stored, Strided};
 use crate::standard::Standard;
@@ -35,17 +36,25 @@ struct Scratch<R: Number> {
     standard: Standard<R>,
 }
 
-/// An [`Output`] whose type is known at run time.
+/// An [`Output`] or a [`PartialResult`] whose type is known at run time.
 pub(crate) struct AnyOutput<'a> {
     values: &'a mut [u8],
-    log_sum_exp: Option<&'a mut [u8]>,
+    masses: Masses<&'a mut [u8]>,
     order: Order,
 }
 
 impl<'a, A: Accumulator> From<Output<'a, Cpu, A>> for AnyOutput<'a> {
     fn from(out: Output<'a, Cpu, A>) -> Self {
         let Output { values, log_sum_exp, order } = out;
-        Self { values: cast_slice_mut(values), log_sum_exp: log_sum_exp.map(cast_slice_mut), order }
+        let masses = log_sum_exp.map_or(Masses::None, Masses::LogSumExp).map(cast_slice_mut);
+        Self { values: cast_slice_mut(values), masses, order }
+    }
+}
+
+impl<'a, A: Accumulator> From<&'a mut PartialResult<'_, Cpu, A>> for AnyOutput<'a> {
+    fn from(out: &'a mut PartialResult<Cpu, A>) -> Self {
+        let masses = Masses::Partial { max: &mut *out.max, sum: out.sum }.map(cast_slice_mut);
+        Self { values: cast_slice_mut(out.values), masses, order: out.order }
     }
 }
 
@@ -88,7 +97,8 @@ impl CpuAttention {
 
     /// Lets the SIMD kernels round queries, keys, weights and values to bf16 before they multiply
     /// them, as GPU kernels do. Sums and the softmax stay f32. That is faster on AMD's CPUs with
-    /// AVX-512 BF16, and slower elsewhere. f64 is never rounded, nor is flash's decoding.
+    /// AVX-512 BF16, and slower elsewhere. f64 is never rounded. Keys and values that
+    /// are not bf16 already must be under 2¹¹¹ in magnitude.
     pub fn with_bf16_products(self, bf16_products: bool) -> Self {
         Self { bf16_products, ..self }
     }
@@ -180,7 +190,7 @@ impl Job<'_> {
             queries,
             order: out.order,
             values: SharedSlice::new(cast_slice_mut(out.values)),
-            log_sum_exp: out.log_sum_exp.map(cast_slice_mut).map(SharedSlice::new),
+            masses: out.masses.map(cast_slice_mut).map(SharedSlice::new),
         };
         sight::find_floor(&mut call, &data);
         if algorithm == Algorithm::Standard {
@@ -206,6 +216,47 @@ macro_rules! with_type {
             dtype => Err(Error::Type { role: "an operand", dtype }),
         }
     };
+}
+
+/// The problem, its queries and its output have been checked.
+impl CpuAttention {
+    fn run_on_operands<Q: Storage, K: Storage>(
+        &mut self,
+        plan: &Problem,
+        q: Operand<Cpu, Q>,
+        k: Operand<Cpu, K>,
+        v: Operand<Cpu, K>,
+        out: AnyOutput,
+    ) -> Result<()> {
+        plan.check_keys(&k, &v)?;
+        let (key_dim, value_dim) = (plan.heads.key_dim, plan.heads.value_dim);
+        let run = |q: Any<1>| {
+            with_type!(K::DTYPE, |T| {
+                let (k, v) = (Strided::<T>::new(k, key_dim), Strided::<T>::new(v, value_dim));
+                self.run(plan, q, T::erase([&k, &v]), out)
+            })
+        };
+        with_type!(Q::DTYPE, |T| run(T::erase([&Strided::<T>::new(q, key_dim)])))
+    }
+
+    fn run_on_cache(
+        &mut self,
+        cache: &HostCache,
+        layer: usize,
+        plan: &Problem,
+        q: Operand<Cpu, f32>,
+        out: AnyOutput,
+    ) -> Result<()> {
+        cache.check_stored(layer, plan)?;
+        let q = Strided::<f32>::new(q, plan.heads.key_dim);
+        let [k, v] = [false, true].map(|values| Cached { cache, problem: plan, layer, values });
+        with_type!(cache.shape().dtype, |T| self.run(
+            plan,
+            f32::erase([&q]),
+            T::erase([&k, &v]),
+            out
+        ))
+    }
 }
 
 impl Attention for CpuAttention {
@@ -237,15 +288,7 @@ impl Attention for CpuAttention {
         }
         plan.validate_with(Extension::ALL)?;
         plan.check_queries(&q, &out)?;
-        plan.check_keys(&k, &v)?;
-        let (key_dim, value_dim) = (plan.heads.key_dim, plan.heads.value_dim);
-        let run = |q: Any<1>| {
-            with_type!(K::DTYPE, |T| {
-                let (k, v) = (Strided::<T>::new(k, key_dim), Strided::<T>::new(v, value_dim));
-                self.run(plan, q, T::erase([&k, &v]), out.into())
-            })
-        };
-        with_type!(Q::DTYPE, |T| run(T::erase([&Strided::<T>::new(q, key_dim)])))
+        self.run_on_operands(plan, q, k, v, out.into())
     }
 
     fn merge<A: Accumulator>(
@@ -290,15 +333,7 @@ impl Attention for CpuAttention {
         }
         plan.validate_with(Extension::ALL)?;
         plan.check_queries(&q, &out)?;
-        cache.check_stored(layer, plan)?;
-        let q = Strided::<f32>::new(q, plan.heads.key_dim);
-        let [k, v] = [false, true].map(|values| Cached { cache, problem: plan, layer, values });
-        with_type!(cache.shape().dtype, |T| self.run(
-            plan,
-            f32::erase([&q]),
-            T::erase([&k, &v]),
-            out.into()
-        ))
+        self.run_on_cache(cache, layer, plan, q, out.into())
     }
 
     fn export<T: Storage<Accumulator = f32>>(
@@ -314,6 +349,54 @@ impl Attention for CpuAttention {
 
     fn truncate(&mut self, cache: &mut HostCache, id: usize, keys: usize) {
         cache.truncate(id, keys);
+    }
+
+    fn attend_partial<Q: Storage, K: Storage<Accumulator = Q::Accumulator>>(
+        &mut self,
+        plan: &Problem,
+        q: Operand<Cpu, Q>,
+        k: Operand<Cpu, K>,
+        v: Operand<Cpu, K>,
+        out: &mut PartialResult<Cpu, Q::Accumulator>,
+    ) -> Result<()> {
+        if self.algorithm == Algorithm::Serial {
+            return self.serial().attend_partial(plan, q, k, v, out);
+        }
+        plan.validate_with(Extension::ALL)?;
+        plan.check_queries(&q, &out.as_output()?)?;
+        self.run_on_operands(plan, q, k, v, out.into())
+    }
+
+    fn attend_cached_partial(
+        &mut self,
+        cache: &HostCache,
+        layer: usize,
+        plan: &Problem,
+        q: Operand<Cpu, f32>,
+        out: &mut PartialResult<Cpu, f32>,
+    ) -> Result<()> {
+        if self.algorithm == Algorithm::Serial {
+            return self.serial().attend_cached_partial(cache, layer, plan, q, out);
+        }
+        plan.validate_with(Extension::ALL)?;
+        plan.check_queries(&q, &out.as_output()?)?;
+        self.run_on_cache(cache, layer, plan, q, out.into())
+    }
+
+    fn join_partials<A: Accumulator>(
+        &mut self,
+        partial: &mut PartialResult<Cpu, A>,
+        other: &PartialResult<Cpu, A>,
+    ) -> Result<()> {
+        partial::join(&self.cpu, self.target, partial, other)
+    }
+
+    fn finish_partial<A: Accumulator>(
+        &mut self,
+        partial: &PartialResult<Cpu, A>,
+        out: Output<Cpu, A>,
+    ) -> Result<()> {
+        partial::finish(&self.cpu, partial, out)
     }
 
     fn export_stored<T: Storage<Accumulator = f32>>(

@@ -8,10 +8,13 @@ mod call;
 mod decode;
 mod flash;
 mod kernel;
+mod partial;
 mod sight;
+mod softmax;
 mod source;
 mod standard;
 mod stripe;
+mod tree;
 
 pub use arrays::{Input, KvCache, Partial, quantise};
 pub use headspan_attention::{
@@ -26,6 +29,6 @@ pub use ndarray;
 pub use sight::{MaskElement, MaskView};
 pub use source::Stored;
 
-/// The keys in a tile: a page of the cache, and the bits of a [`sight::Keys`]. Tiles start at
-/// multiples of this, whatever the queries, so that a row's sums never depend on its neighbours.
-const TILE: usize = headspan_attention::HostCache::PAGE;
+/// The keys in a tile, and the bits of a [`sight::Keys`]. Tiles start at multiples of this, whatever
+/// the queries, so that a row's sums never depend on its neighbours.
+const TILE: usize = headspan_attention::streams::TILE;

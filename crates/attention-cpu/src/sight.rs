@@ -22,7 +22,7 @@ use crate::call::{Call, Group};
 use crate::source::Number;
 
 /// A set of the keys of one tile.
-pub(crate) type Keys = u128;
+pub(crate) type Keys = u64;
 
 const _: () = assert!(Keys::BITS as usize == TILE);
 

@@ -6,16 +6,16 @@
 use std::ops::Range;
 
 use headspan_attention::{Accumulator, HostCache, Layout, Operand, Problem, Rows, Storage};
-use headspan_simd::{Real, Simd, Target, Vector, Widen, dispatch, prefetch};
+use headspan_simd::{BLOCK_BYTES, Real, Simd, Target, Vector, Widen, dispatch, prefetch};
 use headspan_tensor::{Cpu, bf16, f16};
-use ndarray::{ArrayView2, ShapeBuilder, s};
+use ndarray::{ArrayView2, ShapeBuilder};
 
 use crate::TILE;
 use crate::aligned::LINE;
 
 /// A core's bandwidth depends on how many misses it keeps in flight, and it keeps more across
 /// several pages than within one.
-pub(crate) const STREAMS: usize = 8;
+pub(crate) const FETCH_STREAMS: usize = 4;
 
 /// A type that the kernels compute in.
 pub trait Number: Real + Accumulator {}
@@ -70,22 +70,20 @@ pub struct Tile<'a, E> {
     block_shift: u32,
 }
 
-/// One row of a [`Tile`], from column `first` on.
+/// One row of a [`Tile`].
 #[derive(Clone, Copy)]
 pub(crate) struct Row<'a, E> {
     values: &'a [E],
-    first: usize,
     scales: &'a [f32],
     block_shift: u32,
 }
 
 /// # Safety
-/// The rows of `matrix` must be contiguous.
+/// The row must exist, and be contiguous.
 #[inline(always)]
-unsafe fn row_of<T>(matrix: ArrayView2<'_, T>, index: usize) -> &[T] {
-    assert!(index < matrix.nrows());
+unsafe fn row_unchecked<T>(matrix: ArrayView2<'_, T>, index: usize) -> &[T] {
     let start = matrix.as_ptr().wrapping_offset(index as isize * matrix.strides()[0]);
-    // SAFETY: the row exists, and the caller vouches that it is contiguous.
+    // SAFETY: the caller vouches for the row.
     unsafe { std::slice::from_raw_parts(start, matrix.ncols()) }
 }
 
@@ -94,12 +92,17 @@ fn has_contiguous_rows<T>(matrix: ArrayView2<T>) -> bool {
 }
 
 impl<'a, E: Widen> Tile<'a, E> {
-    const SCALED: bool = size_of::<E>() == 1;
+    pub(crate) const SCALED: bool = size_of::<E>() == 1;
 
     pub(crate) fn new(values: ArrayView2<'a, E>, scales: Option<ArrayView2<'a, f32>>) -> Self {
         assert!(has_contiguous_rows(values) && scales.is_none_or(has_contiguous_rows));
         let block = values.ncols() / scales.map_or(1, |scales| scales.ncols());
-        Self { values, scales, block_shift: block.next_power_of_two().ilog2() }
+        let block_shift = block.next_power_of_two().ilog2();
+        let covers = |scales: ArrayView2<f32>| {
+            scales.nrows() == values.nrows() && values.ncols() <= scales.ncols() << block_shift
+        };
+        assert!(!Self::SCALED || scales.is_some_and(covers));
+        Self { values, scales, block_shift }
     }
 
     #[inline(always)]
@@ -108,22 +111,92 @@ impl<'a, E: Widen> Tile<'a, E> {
     }
 
     #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        self.values.nrows()
+    }
+
+    pub(crate) fn stride_bytes(&self) -> isize {
+        self.values.strides()[0].wrapping_mul(size_of::<E>() as isize)
+    }
+
+    /// Loads `(row, vector)` from a part of the tile that is whole vectors wide, counting from its
+    /// corner. The bounds are checked here, once.
+    #[inline(always)]
+    pub(crate) fn vectors<S: Simd>(
+        &self,
+        simd: S,
+        rows: Range<usize>,
+        columns: Range<usize>,
+    ) -> impl Fn(usize, usize) -> VectorOf<E, S> + use<'a, E, S> {
+        assert!(rows.end <= self.len() && columns.end <= self.dim());
+        let tile = *self;
+        #[inline(always)]
+        move |row, vector| {
+            let lanes = VectorOf::<E, S>::LANES;
+            assert!(row < rows.len() && vector < columns.len() / lanes);
+            let (row, column) = (rows.start + row, columns.start + vector * lanes);
+            // SAFETY: the row and the columns exist, and `new` checked both matrices.
+            unsafe {
+                let wide = E::widen(
+                    simd,
+                    row_unchecked(tile.values, row).get_unchecked(column..column + lanes),
+                );
+                if !Self::SCALED {
+                    return wide;
+                }
+                let scales = row_unchecked(tile.scales.unwrap_unchecked(), row);
+                let scale = *scales.get_unchecked(column >> tile.block_shift);
+                wide * Vector::splat(simd, Real::from_f64(scale.into()))
+            }
+        }
+    }
+
+    pub(crate) fn block_shift(&self) -> u32 {
+        self.block_shift
+    }
+
+    /// Reads the `index`th 16 bytes of any of `rows`, which count from the first of them. The bounds
+    /// are checked here, once.
+    #[inline(always)]
+    pub(crate) fn blocks(
+        &self,
+        rows: Range<usize>,
+        index: usize,
+    ) -> impl Fn(usize) -> &'a [u8; BLOCK_BYTES] + use<'a, E> {
+        assert!(rows.end <= self.len() && index < self.dim() * size_of::<E>() / BLOCK_BYTES);
+        let values = self.values;
+        #[inline(always)]
+        move |row| {
+            assert!(row < rows.len());
+            // SAFETY: the row exists, is contiguous as `new` checked, and is wide enough.
+            unsafe {
+                &*row_unchecked(values, rows.start + row)
+                    .as_ptr()
+                    .byte_add(index * BLOCK_BYTES)
+                    .cast()
+            }
+        }
+    }
+
+    #[inline(always)]
     pub(crate) fn row(&self, index: usize) -> Row<'a, E> {
-        // SAFETY: `new` checked both matrices.
+        assert!(index < self.len());
+        // SAFETY: the row exists, and `new` checked both matrices.
         let (values, scales) = unsafe {
             let scales = match self.scales {
-                Some(scales) if Self::SCALED => row_of(scales, index),
+                Some(scales) if Self::SCALED => row_unchecked(scales, index),
                 _ => &[],
             };
-            (row_of(self.values, index), scales)
+            (row_unchecked(self.values, index), scales)
         };
-        Row { values, first: 0, scales, block_shift: self.block_shift }
+        Row { values, scales, block_shift: self.block_shift }
     }
 
     /// Starts fetching the row whose `turn` it is, of [`TILE`]; the row need not
-    /// exist. The turns go round `streams` parts of the tile.
+    /// exist. The turns go round [`FETCH_STREAMS`] parts of the tile.
     #[inline(always)]
-    pub(crate) fn prefetch(&self, turn: usize, streams: usize) {
+    pub(crate) fn prefetch(&self, turn: usize) {
+        let streams = FETCH_STREAMS;
         let index = (turn % streams * (TILE / streams) + turn / streams) as isize;
         let row =
             self.values.as_ptr().wrapping_offset(index.wrapping_mul(self.values.strides()[0]));
@@ -155,11 +228,14 @@ impl<'a, E: Widen> Tile<'a, E> {
     }
 }
 
-impl<E: Widen> Row<'_, E> {
-    /// `len` columns from `first`. One bounds check here spares those of the loads.
-    #[inline(always)]
-    pub(crate) fn part(self, first: usize, len: usize) -> Self {
-        Self { values: &self.values[first..][..len], first: self.first + first, ..self }
+impl<'a, E: Widen> Row<'a, E> {
+    pub(crate) fn stored(self) -> &'a [E] {
+        self.values
+    }
+
+    /// Empty unless the row is i8.
+    pub(crate) fn scales(self) -> &'a [f32] {
+        self.scales
     }
 
     /// The numbers from `column` on. Unless the vector is known to be `WHOLE`, zeros pad it.
@@ -174,7 +250,7 @@ impl<E: Widen> Row<'_, E> {
         if !Tile::<E>::SCALED {
             return wide;
         }
-        let scale = self.scales[(self.first + column) >> self.block_shift];
+        let scale = self.scales[column >> self.block_shift];
         wide * Vector::splat(simd, Real::from_f64(scale.into()))
     }
 }
@@ -222,6 +298,8 @@ impl<E: Widen> Source<E> for Strided<'_, E> {
     }
 }
 
+const _: () = assert!(HostCache::PAGE.is_multiple_of(TILE));
+
 /// The keys, or the values, of one layer of a cache.
 pub(crate) struct Cached<'a> {
     pub(crate) cache: &'a HostCache,
@@ -233,12 +311,11 @@ pub(crate) struct Cached<'a> {
 impl<E: Widen> Source<E> for Cached<'_> {
     fn tile(&self, rows: Rows, head: usize, tokens: Range<usize>) -> Tile<'_, E> {
         fn cut<'a, T>(part: &'a [T], tokens: &Range<usize>) -> ArrayView2<'a, T> {
-            let dim = part.len() / TILE;
-            strided(part, TILE, dim, dim)
-                .slice_move(s![tokens.start % TILE..(tokens.end - 1) % TILE + 1, ..])
+            let dim = part.len() / HostCache::PAGE;
+            strided(&part[tokens.start % HostCache::PAGE * dim..], tokens.len(), dim, dim)
         }
         let id = self.problem.sequences[rows.sequence].id;
-        let page = self.cache.page(id, self.layer, head, tokens.start / TILE);
+        let page = self.cache.page(id, self.layer, head, tokens.start / HostCache::PAGE);
         let (values, scales) = if self.values {
             (page.values, page.value_scales)
         } else {

@@ -85,7 +85,7 @@ impl<R: Number> Block<R> {
             scores.values.resize(self.task.0.keys.len.next_multiple_of(2) * stripe.width);
             scores.parts.clear();
         }
-        for tile in stripe::tiles(stripes) {
+        for tile in stripe::tiles(stripes, call).rising() {
             let seen = stripe::look_all(stripes, call, tile);
             if seen == 0 {
                 continue;

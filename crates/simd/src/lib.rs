@@ -21,4 +21,4 @@ pub use isa::{Isa, IsaError, Target};
 pub use pairs::{pair_columns, pair_product, pair_rows, round_to_bf16};
 pub use product::{Factor, MAX_VECTORS, Update, product, product_width};
 pub use transpose::{transpose, transpose_square};
-pub use vector::{MAX_LANES, Real, Simd, Token, Vector, Widen};
+pub use vector::{BLOCK_BYTES, MAX_LANES, Real, Simd, Token, Vector, Widen};

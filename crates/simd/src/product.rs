@@ -68,7 +68,7 @@ type Matrices<'a, R> = (Factor<'a, R>, &'a [R], &'a mut [R]);
 #[inline(always)]
 pub(crate) fn choose_tile<V: Vector>(
     simd: V::Simd,
-    step: impl Fn(V, V, V) -> V,
+    step: impl Fn(V, V, V) -> V + Copy,
     matrices: Matrices<V::Scalar>,
     width: usize,
     update: Update<V::Scalar>,
@@ -77,7 +77,16 @@ pub(crate) fn choose_tile<V: Vector>(
     match (width / V::LANES, V::Simd::REGISTERS >= 32) {
         (1, _) => tiles::<V, 8, 1>(simd, step, matrices, update),
         (2, true) => tiles::<V, 8, 2>(simd, step, matrices, update),
-        (2, false) => tiles::<V, 6, 2>(simd, step, matrices, update),
+        (2, false) => {
+            // One or two tiles of four rows finish what those of six do not divide.
+            let (a, b, c) = matrices;
+            let rows = c.len() / width;
+            let first = rows.saturating_sub([0, 7, 8, 3, 4, 0][rows % 6]);
+            let (sixes, fours) = c.split_at_mut(first * width);
+            let rest = Factor { values: a.values.get(first * a.row_stride..).unwrap_or(&[]), ..a };
+            tiles::<V, 6, 2>(simd, step, (a, b, sixes), update);
+            tiles::<V, 4, 2>(simd, step, (rest, b, fours), update);
+        }
         (3, true) => tiles::<V, 8, 3>(simd, step, matrices, update),
         _ => panic!("this instruction set has no product {width} wide"),
     }

@@ -1,55 +1,71 @@
-//! The flash kernel's decode path, for sequences with too few rows to fill a vector.
+//! The flash kernel's decode path, for sequences with few queries.
 //!
-//! Here the lanes run along a head's width, and memory sets the pace. The query heads of a group
-//! share one pass over the keys and values. The keys are cut into *splits*, so that every thread
-//! has work, and the splits' partial results are merged in order.
+//! Memory sets the pace here. All the rows of a group share one pass over its keys and values, with
+//! keys across the lanes for the scores, and the head across them for the weighted sum. Each number
+//! goes through the same operations as in a stripe, so both paths give the same bits.
+//!
+//! A long group is cut into *splits*, nodes of the tree of streams, so that every thread has work.
 
-mod rows;
+mod keys;
+mod lookahead;
+mod products;
+mod weights;
 
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
-use headspan_attention::{Mass, Problem, Sequence};
-use headspan_simd::{Real, dispatch};
+use headspan_attention::{Problem, Sequence};
+use headspan_simd::{Target, dispatch};
 
+use self::keys::Transposed;
+use self::lookahead::Lookahead;
+use self::products::Values;
 use crate::TILE;
 use crate::aligned::Aligned;
 use crate::call::{Call, Group, KeyValues};
+use crate::partial::Rows;
 use crate::sight::{self, Lanes, Sight};
-use crate::source::{Number, STREAMS, Stored};
+use crate::source::{Number, Stored};
+use crate::tree::{Tiles, Tree, Visit};
 
-/// Up to this many rows, going token by token beats a stripe with mostly empty lanes.
-const MOST_ROWS: usize = 8;
+/// Up to this many tokens, as when drafted ones are checked, a group's keys are read only once.
+pub(crate) const FEW_TOKENS: usize = 16;
+/// Above this many rows, stripes are faster: they widen a key once, and not for every few rows.
+const MOST_ROWS: usize = 32;
 /// The fewest tiles in a split, whose first fetch and last pass overlap with nothing.
-const SPLIT_TILES: usize = 8;
-/// The most splits of one sequence, which bounds the merging.
-const MOST_SPLITS: usize = 32;
-/// Splits in flight before their results are merged, which bounds the scratch of a large batch.
-const WAVE: usize = 256;
+const SPLIT_TILES: usize = 4;
+/// Enough splits for the threads to finish together.
+const SPLITS_PER_THREAD: usize = 4;
 
-/// Whether a sequence takes this path. Only its global shape counts, so that every shard agrees.
+/// Whether a sequence takes this path.
 pub(crate) fn suits(problem: &Problem, sequence: &Sequence) -> bool {
-    sequence.total_queries == 1
-        || sequence.total_queries.saturating_mul(problem.heads.group()) <= MOST_ROWS
+    let tokens = sequence.queries.len();
+    tokens == 1 || (2..=FEW_TOKENS).contains(&tokens) && tokens * problem.heads.group() <= MOST_ROWS
 }
 
 #[derive(Default)]
 pub(crate) struct Decode<R> {
-    splits: Vec<Mutex<Split<R>>>,
+    splits: Vec<Split>,
+    /// The results of the splits that are not whole groups.
+    parts: Vec<Mutex<Running<R>>>,
     workers: Vec<Mutex<Worker<R>>>,
 }
 
-/// One token's rows of one group, on some tiles, and their partial results.
-#[derive(Default)]
-struct Split<R> {
+struct Split {
     group: Group,
-    rows: Range<usize>,
-    tiles: Range<usize>,
-    /// Whether it is the first split of these rows.
-    leads: bool,
+    tiles: Tiles,
+    leaves: Range<usize>,
+    /// Its place in [`Decode::parts`].
+    part: Option<usize>,
+}
+
+/// A group's rows on the keys so far.
+#[derive(Default)]
+struct Running<R> {
     /// `[rows, padded value_dim]`
-    results: Aligned<R>,
-    masses: Vec<Mass>,
+    values: Aligned<R>,
+    max: Vec<R>,
+    sum: Vec<R>,
 }
 
 #[derive(Default)]
@@ -57,8 +73,14 @@ struct Worker<R> {
     sight: Sight,
     /// `[rows, padded key_dim]`
     queries: Aligned<R>,
+    keys: Transposed,
     /// `[rows, TILE]`
     scores: Aligned<R>,
+    /// For each row, what the latest tile leaves of its values.
+    decay: Vec<R>,
+    /// A copy of values that cannot be read in place.
+    widened: Aligned<R>,
+    tree: Tree<Running<R>>,
 }
 
 fn unlocked<T>(mutex: &mut Mutex<T>) -> &mut T {
@@ -69,85 +91,110 @@ impl<R: Number> Decode<R> {
     /// # Safety
     /// No other thread may be writing the rows of the sequences that [`suits`] picks.
     pub(crate) unsafe fn run<E: Stored<Real = R>>(&mut self, call: &Call<R>, data: &KeyValues<E>) {
-        let (problem, mut count) = (call.problem, 0);
-        for group in call.groups(|sequence| suits(problem, sequence)) {
-            let (sequence, size) = (call.sequence(group), problem.heads.group());
-            let step = sequence.total_keys.div_ceil(TILE * MOST_SPLITS).max(SPLIT_TILES);
-            for token in 0..group.queries.len {
-                let interval = problem
-                    .mask
-                    .interval(sequence, sequence.queries.at(token))
-                    .among(sequence.keys);
-                let (first, tiles) = (count, group.keys.len.div_ceil(TILE));
-                let splits = (0..tiles).step_by(step).map(|start| start..tiles.min(start + step));
-                let mut splits =
-                    splits.filter(|tiles| interval.meets(tiles.start * TILE..tiles.end * TILE));
-                // Rows that see nothing still need one split, to be written.
-                for tiles in [splits.next().unwrap_or(0..0)].into_iter().chain(splits) {
-                    if self.splits.len() == count {
-                        self.splits.push(Mutex::default());
-                    }
-                    let split = unlocked(&mut self.splits[count]);
-                    (split.group, split.rows) = (group, token * size..(token + 1) * size);
-                    (split.tiles, split.leads) = (tiles, count == first);
-                    count += 1;
+        self.cut_splits(call);
+        let Self { splits, parts, workers } = self;
+        call.cpu.for_each_with(workers, splits.len(), |worker, index| {
+            let split = &splits[index];
+            let result = worker.attend(call, data, split);
+            match split.part {
+                Some(part) => {
+                    parts[part].lock().unwrap_or_else(PoisonError::into_inner).assign(result);
                 }
-                if count >= WAVE {
-                    // SAFETY: the caller vouches for the rows.
-                    unsafe { self.finish_wave(call, data, std::mem::take(&mut count)) };
-                }
+                // SAFETY: the caller vouches for the rows, and no other split has them.
+                None => unsafe { result.write(call, split.group) },
             }
-        }
-        // SAFETY: the caller vouches for the rows.
-        unsafe { self.finish_wave(call, data, count) };
-    }
-
-    /// # Safety
-    /// No other thread may be writing the rows of the first `count` splits.
-    unsafe fn finish_wave<E: Stored<Real = R>>(
-        &mut self,
-        call: &Call<R>,
-        data: &KeyValues<E>,
-        count: usize,
-    ) {
-        let splits = &self.splits;
-        call.cpu.for_each_with(&mut self.workers, count, |worker, index| {
-            worker.attend(
-                call,
-                data,
-                &mut splits[index].lock().unwrap_or_else(PoisonError::into_inner),
-            );
         });
 
-        let dim = call.padded(call.problem.heads.value_dim);
-        let mut splits = self.splits[..count].iter_mut().map(unlocked).peekable();
-        while let Some(whole) = splits.next() {
-            while let Some(part) = splits.next_if(|split| !split.leads) {
-                let ours = whole.masses.iter_mut().zip(whole.results.chunks_mut(dim));
-                for ((mass, result), (&other, other_result)) in
-                    ours.zip(part.masses.iter().zip(part.results.chunks(dim)))
-                {
-                    mass.merge(result, other, other_result);
+        for split in splits.iter().filter(|split| split.leaves.start == 0) {
+            let Some(first) = split.part else { continue };
+            let parts = &mut parts[first..][..split.tiles.streams / split.leaves.len()];
+            for height in 0..parts.len().ilog2() {
+                for siblings in parts.chunks_mut(2 << height) {
+                    let (left, right) = siblings.split_at_mut(1 << height);
+                    unlocked(&mut left[0]).join(call.target, unlocked(&mut right[0]));
                 }
             }
-            for (row, (&mass, result)) in
-                whole.rows.clone().zip(whole.masses.iter().zip(whole.results.chunks(dim)))
-            {
-                // SAFETY: the caller vouches for the rows.
-                unsafe { call.write(whole.group, row, result, mass) };
+            // SAFETY: the caller vouches for the rows.
+            unsafe { unlocked(&mut parts[0]).write(call, split.group) };
+        }
+    }
+
+    /// Where the cuts fall changes no bit, so they may depend on the threads and on the batch.
+    fn cut_splits(&mut self, call: &Call<R>) {
+        let groups = || call.groups(|sequence| suits(call.problem, sequence));
+        let tiles = |group: Group| {
+            let sequence = call.sequence(group);
+            let [first, last] = [0, group.queries.len - 1].map(|token| {
+                call.problem
+                    .mask
+                    .interval(sequence, sequence.queries.at(token))
+                    .among(sequence.keys)
+            });
+            Tiles::new(sequence.keys, &first, &last)
+        };
+        let (threads, mut parts) = (call.cpu.threads(), 0);
+        let all_tiles: usize = groups().map(|group| tiles(group).len()).sum();
+        let share = all_tiles.div_ceil(if threads == 1 { 1 } else { threads * SPLITS_PER_THREAD });
+        self.splits.clear();
+        for group in groups() {
+            let tiles = tiles(group);
+            let count = tiles.len().div_ceil(share.max(2 * SPLIT_TILES)).next_power_of_two();
+            let leaves = tiles.streams.div_ceil(count);
+            for first in (0..tiles.streams).step_by(leaves) {
+                let part = (leaves < tiles.streams).then_some(parts);
+                parts += usize::from(part.is_some());
+                let (tiles, leaves) = (tiles.clone(), first..first + leaves);
+                self.splits.push(Split { group, tiles, leaves, part });
             }
         }
+        self.parts.resize_with(parts.max(self.parts.len()), Mutex::default);
     }
 
     pub(crate) fn scratch_bytes(&mut self) -> usize {
-        let splits: usize =
-            self.splits.iter_mut().map(|split| unlocked(split).results.bytes()).sum();
-        let worker = self
-            .workers
-            .iter_mut()
-            .map(unlocked)
-            .map(|worker| worker.queries.bytes() + worker.scores.bytes());
-        splits + worker.max().unwrap_or(0)
+        let parts: usize = self.parts.iter_mut().map(|part| unlocked(part).values.bytes()).sum();
+        let worker = self.workers.iter_mut().map(unlocked).map(|worker| {
+            let tree: usize = worker.tree.all().iter().map(|result| result.values.bytes()).sum();
+            tree + worker.queries.bytes()
+                + worker.keys.bytes()
+                + worker.scores.bytes()
+                + worker.widened.bytes()
+        });
+        parts + worker.max().unwrap_or(0)
+    }
+}
+
+impl<R: Number> Running<R> {
+    fn clear(&mut self, rows: usize, dim: usize) {
+        self.values.resize(rows * dim).fill(R::ZERO);
+        for (part, empty) in [(&mut self.max, R::NEG_INFINITY), (&mut self.sum, R::ZERO)] {
+            part.clear();
+            part.resize(rows, empty);
+        }
+    }
+
+    fn assign(&mut self, other: &Self) {
+        self.values.resize(other.values.len()).copy_from_slice(&other.values);
+        self.max.clone_from(&other.max);
+        self.sum.clone_from(&other.sum);
+    }
+
+    fn rows(&self) -> Rows<&[R]> {
+        Rows { values: &self.values, max: &self.max, sum: &self.sum }
+    }
+
+    fn join(&mut self, target: Target, other: &Self) {
+        let ours = Rows { values: &mut *self.values, max: &mut self.max, sum: &mut self.sum };
+        ours.join(target, other.rows(), 0);
+    }
+
+    /// # Safety
+    /// No other thread may be writing the group's rows.
+    unsafe fn write(&self, call: &Call<R>, group: Group) {
+        let dim = self.values.len() / self.max.len();
+        for row in 0..self.max.len() {
+            // SAFETY: the caller vouches for the rows.
+            unsafe { call.write(group, row, self.rows().row(row, dim)) };
+        }
     }
 }
 
@@ -156,56 +203,58 @@ impl<R: Number> Worker<R> {
         &mut self,
         call: &Call<R>,
         data: &KeyValues<E>,
-        split: &mut Split<R>,
-    ) {
-        let (heads, group) = (call.problem.heads, split.group);
+        split: &Split,
+    ) -> &Running<R> {
+        let (heads, group, rows) = (call.problem.heads, split.group, call.rows(split.group));
         let (key_dim, value_dim) = (call.padded(heads.key_dim), call.padded(heads.value_dim));
-        let count = split.rows.len();
+        let Self { sight, queries, keys: transposed, scores, decay, widened, tree } = self;
+        let join = |ours: &mut Running<R>, theirs: &Running<R>| ours.join(call.target, theirs);
 
-        self.sight.reset(call, group, split.rows.clone());
-        call.load_queries(group, split.rows.clone(), self.queries.resize(count * key_dim));
-        let (queries, scores) = (&*self.queries, self.scores.resize(count * TILE));
-        let results = split.results.resize(count * value_dim);
-        results.fill(R::ZERO);
-        split.masses.clear();
-        split.masses.resize(count, Mass::EMPTY);
+        let with_keys = |visit: Visit| (visit, data.key_tile(group, visit.tile));
+        let mut visits = split.tiles.in_tree_order(split.leaves.clone()).map(with_keys).peekable();
+        if let Some((_, k)) = visits.peek() {
+            (0..TILE).for_each(|turn| k.prefetch(turn));
+        }
+        sight.reset(call, group, 0..rows);
+        call.load_queries(group, 0..rows, queries.resize(rows * key_dim));
+        products::round_factors(call, queries);
+        let scores = scores.resize(rows * TILE);
+        decay.resize(rows, R::ZERO);
+        tree.restart().clear(rows, value_dim);
 
-        for tile in split.tiles.clone() {
-            let seen = self.sight.look(call, tile);
+        while let Some((Visit { leaf, tile }, k)) = visits.next() {
+            let seen = sight.look(call, tile);
             if seen == 0 {
                 continue;
             }
-            // Each pass prefetches what the next will read.
-            let (k, v) = (data.key_tile(group, tile), data.value_tile(group, tile));
-            let next = if tile + 1 < split.tiles.end { data.key_tile(group, tile + 1) } else { v };
-            let keys = sight::span(seen);
-            if tile == split.tiles.start {
-                (0..TILE).for_each(|turn| k.prefetch(turn, STREAMS));
+            if let Some(stream) = tree.enter(leaf, join) {
+                stream.clear(rows, value_dim);
             }
+            let (stream, keys) = (tree.current(), sight::span(seen));
 
-            scores.fill(R::NEG_INFINITY);
-            dispatch!(call.target, |simd| rows::score(simd, queries, &k, keys.clone(), &v, scores));
-            self.sight.apply(
+            // The passes over the keys prefetch the values, and that over the values the next keys.
+            let v = data.value_tile(group, tile);
+            let mut ahead = Lookahead::new(&v);
+            let columns = transposed.load(call, &k, keys.clone(), &mut ahead);
+            products::score(call, queries, columns, ahead, scores);
+            sight.apply(
                 call,
                 keys.clone(),
                 &mut scores[keys.start..],
                 Lanes::Keys { stride: TILE },
             );
-            let rows = scores.chunks_mut(TILE).zip(results.chunks_mut(value_dim));
-            for ((scores, result), mass) in rows.zip(&mut split.masses) {
-                dispatch!(call.target, |simd| rows::softmax::<R::Vector<_>>(
-                    simd, scores, result, mass
-                ));
+            for row in scores.chunks_exact_mut(TILE).filter(|_| keys.len() < TILE) {
+                row[..keys.start].fill(R::NEG_INFINITY);
+                row[keys.end..].fill(R::NEG_INFINITY);
             }
-            for keys in sight::runs(seen) {
-                dispatch!(call.target, |simd| rows::accumulate(
-                    simd, scores, &v, keys, &next, results
-                ));
-            }
+            dispatch!(call.target, |simd| weights::exponentiate::<R::Vector<_>>(
+                simd, scores, stream, decay
+            ));
+            products::round_factors(call, scores);
+            let ahead = Lookahead::new(visits.peek().map_or(&v, |(_, k)| k));
+            let values = Values { tile: v, seen, widened };
+            products::accumulate(call, scores, values, ahead, decay, &mut stream.values);
         }
-        for (result, mass) in results.chunks_mut(value_dim).zip(&split.masses) {
-            let inverse = Real::from_f64(mass.sum.recip());
-            result.iter_mut().for_each(|value| *value = *value * inverse);
-        }
+        tree.root(join)
     }
 }

@@ -9,15 +9,15 @@ mod softmax;
 
 use std::ops::Range;
 
-use headspan_attention::Mass;
 use headspan_simd::{MAX_LANES, MAX_VECTORS, Real, dispatch, product_width, transpose};
 
 pub(crate) use self::factors::Wide;
-use crate::TILE;
 use crate::aligned::Aligned;
 use crate::call::{Call, Group};
+use crate::partial::Row;
 use crate::sight::{Keys, Lanes, Sight};
 use crate::source::Number;
+use crate::tree::{Tiles, Tree};
 
 const MAX_WIDTH: usize = MAX_VECTORS * MAX_LANES;
 
@@ -31,6 +31,31 @@ impl<R: Real> Default for PerRow<R> {
     }
 }
 
+/// A stripe's rows on the keys of a stream, or of several that have been joined.
+#[derive(Default)]
+struct Running<R: Real> {
+    /// `[padded value_dim, width]`, not yet divided by `sum`.
+    results: Aligned<R>,
+    max: PerRow<R>,
+    sum: PerRow<R>,
+    /// Whether `results` has been written. The first tile replaces it, which saves clearing it.
+    begun: bool,
+}
+
+impl<R: Number> Running<R> {
+    fn clear(&mut self, call: &Call<R>, width: usize) {
+        let dim = call.problem.heads.value_dim;
+        self.results.resize(call.padded(dim) * width)[dim * width..].fill(R::ZERO);
+        self.max.0.fill(R::NEG_INFINITY);
+        self.sum.0.fill(R::ZERO);
+        self.begun = false;
+    }
+
+    fn join(&mut self, call: &Call<R>, other: &Self, width: usize) {
+        dispatch!(call.target, |simd| softmax::join::<R::Vector<_>>(simd, self, other, width));
+    }
+}
+
 /// Up to [`MAX_VECTORS`] vectors of rows of one group, and their running softmax.
 #[derive(Default)]
 pub(crate) struct Stripe<R: Real> {
@@ -41,10 +66,7 @@ pub(crate) struct Stripe<R: Real> {
     pub(crate) sight: Sight,
     /// `[key_dim, width]`
     queries: Aligned<R>,
-    /// `[value_dim, width]`, not yet divided by `sum`.
-    results: Aligned<R>,
-    max: PerRow<R>,
-    sum: PerRow<R>,
+    tree: Tree<Running<R>>,
     /// What the latest rise of `max` leaves of earlier sums.
     decay: PerRow<R>,
 }
@@ -58,8 +80,7 @@ impl<R: Number> Stripe<R> {
         rows: Range<usize>,
         spare: &mut Aligned<R>,
     ) {
-        let heads = call.problem.heads;
-        let (key_dim, value_dim) = (call.padded(heads.key_dim), call.padded(heads.value_dim));
+        let key_dim = call.padded(call.problem.heads.key_dim);
         (self.group, self.width) = (group, call.padded(rows.len()));
         self.sight.reset(call, group, rows.clone());
 
@@ -70,15 +91,21 @@ impl<R: Number> Stripe<R> {
         transpose(call.target, spare, key_dim, self.queries.resize(spare.len()));
         call.pack_rows(&mut self.queries, self.width);
 
-        self.results.resize(value_dim * self.width).fill(R::ZERO);
-        self.max.0.fill(R::NEG_INFINITY);
-        self.sum.0.fill(R::ZERO);
+        self.tree.restart().clear(call, self.width);
         self.rows = rows;
     }
 
     /// Moves to a tile, and returns what any row sees of it.
     pub(crate) fn look(&mut self, call: &Call<R>, tile: usize) -> Keys {
         self.sight.look(call, tile)
+    }
+
+    /// Moves to the stream at `leaf`, of which it will now take a tile.
+    pub(crate) fn enter(&mut self, call: &Call<R>, leaf: usize) {
+        let width = self.width;
+        if let Some(stream) = self.tree.enter(leaf, |ours, theirs| ours.join(call, theirs, width)) {
+            stream.clear(call, width);
+        }
     }
 
     /// Writes the masked scores of `keys` of the tile that it is looking at, as `[keys, width]`.
@@ -90,7 +117,8 @@ impl<R: Number> Stripe<R> {
 
     /// Raises each row's maximum to cover `scores`, and scales its sum down to match.
     pub(crate) fn raise_max(&mut self, call: &Call<R>, scores: &[R]) {
-        let (max, sum, decay) = (&mut self.max.0[..self.width], &mut self.sum.0, &mut self.decay.0);
+        let Running { max, sum, .. } = self.tree.current();
+        let (max, sum, decay) = (&mut max.0[..self.width], &mut sum.0, &mut self.decay.0);
         dispatch!(call.target, |simd| softmax::raise_max::<R::Vector<_>>(
             simd, scores, max, sum, decay
         ));
@@ -98,7 +126,8 @@ impl<R: Number> Stripe<R> {
 
     /// Turns one tile's scores under the maximum into packed weights, and adds to each row's sum.
     pub(crate) fn exponentiate(&mut self, call: &Call<R>, scores: &mut [R]) {
-        let (max, sum) = (&self.max.0[..self.width], &mut self.sum.0);
+        let Running { max, sum, .. } = self.tree.current();
+        let (max, sum) = (&max.0[..self.width], &mut sum.0);
         dispatch!(call.target, |simd| softmax::exponentiate::<R::Vector<_>>(
             simd, scores, max, sum
         ));
@@ -115,29 +144,33 @@ impl<R: Number> Stripe<R> {
         weights: &[R],
     ) {
         let (v, weights) = (v.values_from(call, keys.start), &weights[..call.words(weights.len())]);
-        let results = &mut self.results[..call.problem.heads.value_dim * self.width];
-        call.product(v, weights, results, self.width, Some(&self.decay.0));
+        let Running { results, begun, .. } = self.tree.current();
+        let results = &mut results[..call.problem.heads.value_dim * self.width];
+        call.product(v, weights, results, self.width, begun.then_some(&self.decay.0));
+        *begun = true;
         self.decay.0.fill(Real::from_f64(1.0));
     }
 
-    /// Divides by the sums and writes the rows out.
+    /// Joins the streams and writes the rows out.
     ///
     /// # Safety
     /// No other stripe of this call may have the same rows.
     pub(crate) unsafe fn finish(&mut self, call: &Call<R>, spare: &mut Aligned<R>) {
-        let (results, sum) = (&mut *self.results, &self.sum.0[..self.width]);
-        dispatch!(call.target, |simd| softmax::normalise::<R::Vector<_>>(simd, results, sum));
-        transpose(call.target, results, self.width, spare.resize(results.len()));
-        let results = spare.chunks(results.len() / self.width);
-        for (lane, (row, result)) in self.rows.clone().zip(results).enumerate() {
-            let mass = Mass { max: self.max.0[lane].to_f64(), sum: sum[lane].to_f64() };
+        let width = self.width;
+        let Running { results, max, sum, .. } =
+            self.tree.root(|ours, theirs| ours.join(call, theirs, width));
+        transpose(call.target, results, width, spare.resize(results.len()));
+        let results = spare.chunks(results.len() / width);
+        for (lane, (row, values)) in self.rows.clone().zip(results).enumerate() {
+            let result = Row { values, max: max.0[lane], sum: sum.0[lane] };
             // SAFETY: the caller vouches that these rows are this stripe's alone.
-            unsafe { call.write(self.group, row, result, mass) };
+            unsafe { call.write(self.group, row, result) };
         }
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        size_of::<Self>() + self.queries.bytes() + self.results.bytes()
+        let results: usize = self.tree.all().iter().map(|running| running.results.bytes()).sum();
+        size_of::<Self>() + self.queries.bytes() + results
     }
 }
 
@@ -165,10 +198,9 @@ pub(crate) fn start_all<'a, R: Number>(
 }
 
 /// The tiles that any of `stripes`, which are in order, may see.
-pub(crate) fn tiles<R: Number>(stripes: &[Stripe<R>]) -> impl Iterator<Item = usize> + use<R> {
-    let (first, last) = (stripes[0].sight.hull(), stripes[stripes.len() - 1].sight.hull());
-    let sinks = last.sinks.div_ceil(TILE);
-    (0..sinks).chain(sinks.max(first.window.start / TILE)..last.window.end.div_ceil(TILE))
+pub(crate) fn tiles<R: Number>(stripes: &[Stripe<R>], call: &Call<R>) -> Tiles {
+    let (first, last) = (&stripes[0], &stripes[stripes.len() - 1]);
+    Tiles::new(call.sequence(first.group).keys, first.sight.hull(), last.sight.hull())
 }
 
 /// Moves all of `stripes` to a tile, and returns what any of them sees of it.

@@ -2,12 +2,8 @@
 
 use headspan_simd::{Real, Vector};
 
-/// What to subtract from scores under `max`. A row that has seen no key has a maximum of −∞, and
-/// −∞ − −∞ is NaN; any finite value gives its hidden scores their weight of zero.
-#[inline(always)]
-fn offset<V: Vector>(max: V) -> V {
-    V::splat(max.simd(), Real::MIN).max(max)
-}
+use super::Running;
+use crate::softmax::{self, CHAINS, Join};
 
 #[inline(always)]
 pub(super) fn raise_max<V: Vector>(
@@ -17,8 +13,6 @@ pub(super) fn raise_max<V: Vector>(
     sum: &mut [V::Scalar],
     decay: &mut [V::Scalar],
 ) {
-    /// Independent chains, to cover the latency of a maximum.
-    const CHAINS: usize = 4;
     let width = max.len();
     for lane in (0..width).step_by(V::LANES) {
         let old = V::load(simd, &max[lane..]);
@@ -33,7 +27,7 @@ pub(super) fn raise_max<V: Vector>(
         for key in keys.remainder().chunks_exact(width) {
             new = new.max(V::load(simd, &key[lane..]));
         }
-        let factor = (old - offset(new)).exp();
+        let factor = softmax::decay(old, new);
         (V::load(simd, &sum[lane..]) * factor).store(&mut sum[lane..]);
         factor.store(&mut decay[lane..]);
         new.store(&mut max[lane..]);
@@ -49,26 +43,48 @@ pub(super) fn exponentiate<V: Vector>(
 ) {
     let width = max.len();
     for lane in (0..width).step_by(V::LANES) {
-        let offset = offset(V::load(simd, &max[lane..]));
-        let mut total = V::splat(simd, Real::ZERO);
-        for key in scores.chunks_exact_mut(width) {
-            let weight = (V::load(simd, &key[lane..]) - offset).exp();
-            weight.store(&mut key[lane..]);
-            total = total + weight;
+        let offset = softmax::offset(V::load(simd, &max[lane..]));
+        let mut chains = [V::splat(simd, Real::ZERO); CHAINS];
+        let mut keys = scores.chunks_exact_mut(CHAINS * width);
+        for keys in &mut keys {
+            for i in 0..CHAINS {
+                chains[i] = chains[i] + weigh(&mut keys[i * width + lane..], offset);
+            }
         }
-        (V::load(simd, &sum[lane..]) + total).store(&mut sum[lane..]);
+        let rest = keys.into_remainder();
+        for i in 0..CHAINS - 1 {
+            if i * width < rest.len() {
+                chains[i] = chains[i] + weigh(&mut rest[i * width + lane..], offset);
+            }
+        }
+        (V::load(simd, &sum[lane..]) + softmax::total(chains)).store(&mut sum[lane..]);
     }
 }
 
+/// Replaces a vector of scores by their weights, and returns those.
 #[inline(always)]
-pub(super) fn normalise<V: Vector>(simd: V::Simd, results: &mut [V::Scalar], sum: &[V::Scalar]) {
-    let width = sum.len();
+fn weigh<V: Vector>(scores: &mut [V::Scalar], offset: V) -> V {
+    let weights = (V::load(offset.simd(), scores) - offset).exp();
+    weights.store(scores);
+    weights
+}
+
+#[inline(always)]
+pub(super) fn join<V: Vector>(
+    simd: V::Simd,
+    ours: &mut Running<V::Scalar>,
+    theirs: &Running<V::Scalar>,
+    width: usize,
+) {
     for lane in (0..width).step_by(V::LANES) {
-        let inverse = V::splat(simd, Real::from_f64(1.0)) / V::load(simd, &sum[lane..]);
-        // Adding zero turns −0 into 0: hidden keys in a neighbour's tile can flip that sign.
-        let zero = V::splat(simd, Real::ZERO);
-        for column in results.chunks_exact_mut(width) {
-            V::load(simd, &column[lane..]).mul_add(inverse, zero).store(&mut column[lane..]);
+        let (max, sum) = (&mut ours.max.0[lane..], &mut ours.sum.0[lane..]);
+        let join = Join::new(V::load(simd, max), V::load(simd, &theirs.max.0[lane..]));
+        join.max.store(max);
+        join.of(V::load(simd, sum), V::load(simd, &theirs.sum.0[lane..])).store(sum);
+        let columns = ours.results.chunks_exact_mut(width).zip(theirs.results.chunks_exact(width));
+        for (ours, theirs) in columns {
+            let (ours, theirs) = (&mut ours[lane..], &theirs[lane..]);
+            join.of(V::load(simd, ours), V::load(simd, theirs)).store(ours);
         }
     }
 }

@@ -119,7 +119,7 @@ fn every_sequence_and_head_of_a_batch_equals_its_single_run() {
 }
 
 #[test]
-fn seven_query_heads_per_kv_head_decode_in_many_waves() {
+fn seven_query_heads_per_kv_head_decode_in_a_large_batch() {
     let (q, kv): (Array4<f32>, Array4<f32>) =
         (random((70, 14, 1, 8), 5), random((70, 2, 1100, 8), 6));
     let expected = reference().compute(&q, &kv, &kv, &Options::default()).unwrap();

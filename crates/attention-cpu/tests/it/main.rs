@@ -5,6 +5,7 @@ mod cache;
 mod cases;
 mod laws;
 mod masks;
+mod order;
 
 use headspan_attention_cpu::{Algorithm, Cpu, CpuAttention, Isa};
 use headspan_tensor::Element;

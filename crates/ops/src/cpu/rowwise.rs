@@ -1,19 +1,41 @@
 //! The operations that work along one token's row.
 
-use headspan_simd::{Simd, Vector};
+use headspan_simd::{MAX_LANES, Simd, Vector};
 use headspan_tensor::Cpu;
 
 use crate::{Norm, Rotation};
 
+/// A sum along a row is this many chains, column `c` in chain `c mod 16`, and then a fixed tree. That
+/// is whole vectors on every instruction set, so all of them give the same bits.
+const CHAINS: usize = 16;
+
+const _: () = assert!(CHAINS.is_multiple_of(MAX_LANES));
+
 /// `1 / √(mean(x²) + epsilon)`
 #[inline(always)]
 fn inverse_rms<S: Simd>(simd: S, values: &[f32], epsilon: f32) -> S::F32 {
-    let mut squares = S::F32::splat(simd, 0.0);
-    for chunk in values.chunks(S::F32::LANES) {
-        let x = S::F32::load_padded(simd, chunk);
-        squares = x.mul_add(x, squares);
+    let (lanes, (blocks, rest)) = (S::F32::LANES, values.as_chunks::<CHAINS>());
+    let mut squares = [S::F32::splat(simd, 0.0); CHAINS];
+    for block in blocks {
+        for i in 0..CHAINS / lanes {
+            let x = S::F32::load(simd, &block[i * lanes..]);
+            squares[i] = x.mul_add(x, squares[i]);
+        }
     }
-    S::F32::splat(simd, (squares.sum() / values.len() as f32 + epsilon).sqrt().recip())
+    let mut chains = [0.0; CHAINS];
+    for i in 0..CHAINS / lanes {
+        if i * lanes < rest.len() {
+            let x = S::F32::load_padded(simd, &rest[i * lanes..]);
+            squares[i] = x.mul_add(x, squares[i]);
+        }
+        squares[i].store(&mut chains[i * lanes..]);
+    }
+    for half in [8, 4, 2, 1] {
+        for i in 0..half {
+            chains[i] += chains[i + half];
+        }
+    }
+    S::F32::splat(simd, (chains[0] / values.len() as f32 + epsilon).sqrt().recip())
 }
 
 #[inline(always)]

@@ -93,6 +93,27 @@ impl Simd for Avx2 {
         // SAFETY: the vector proves the instructions.
         F32x8(unsafe { _mm256_and_ps(pairs.0, _mm256_castsi256_ps(_mm256_set1_epi32(!0xffff))) })
     }
+
+    #[inline(always)]
+    fn load_blocks<'a>(self, block: impl Fn(usize) -> &'a [u8; 16]) -> F32x8 {
+        // SAFETY: the token proves the instructions, and each load reads one block.
+        F32x8(unsafe { _mm256_loadu2_m128(block(1).as_ptr().cast(), block(0).as_ptr().cast()) })
+    }
+
+    #[inline(always)]
+    fn interleave_blocks(a: F32x8, b: F32x8, bytes: usize) -> (F32x8, F32x8) {
+        // SAFETY: the vectors prove the instructions.
+        unsafe {
+            let (a, b) = (_mm256_castps_si256(a.0), _mm256_castps_si256(b.0));
+            let (low, high) = match bytes {
+                1 => (_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)),
+                2 => (_mm256_unpacklo_epi16(a, b), _mm256_unpackhi_epi16(a, b)),
+                4 => (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b)),
+                _ => (_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b)),
+            };
+            (F32x8(_mm256_castsi256_ps(low)), F32x8(_mm256_castsi256_ps(high)))
+        }
+    }
 }
 
 impl ByteDot for Avx2 {

@@ -94,6 +94,32 @@ impl Simd for Avx512 {
         // SAFETY: the vector proves the instructions.
         F32x16(unsafe { _mm512_and_ps(pairs.0, _mm512_castsi512_ps(_mm512_set1_epi32(!0xffff))) })
     }
+
+    #[inline(always)]
+    fn load_blocks<'a>(self, block: impl Fn(usize) -> &'a [u8; 16]) -> F32x16 {
+        // SAFETY: the token proves the instructions, and each load reads one block.
+        F32x16(unsafe {
+            let all = _mm512_castps128_ps512(_mm_loadu_ps(block(0).as_ptr().cast()));
+            let all = _mm512_insertf32x4::<1>(all, _mm_loadu_ps(block(1).as_ptr().cast()));
+            let all = _mm512_insertf32x4::<2>(all, _mm_loadu_ps(block(2).as_ptr().cast()));
+            _mm512_insertf32x4::<3>(all, _mm_loadu_ps(block(3).as_ptr().cast()))
+        })
+    }
+
+    #[inline(always)]
+    fn interleave_blocks(a: F32x16, b: F32x16, bytes: usize) -> (F32x16, F32x16) {
+        // SAFETY: the vectors prove the instructions.
+        unsafe {
+            let (a, b) = (_mm512_castps_si512(a.0), _mm512_castps_si512(b.0));
+            let (low, high) = match bytes {
+                1 => (_mm512_unpacklo_epi8(a, b), _mm512_unpackhi_epi8(a, b)),
+                2 => (_mm512_unpacklo_epi16(a, b), _mm512_unpackhi_epi16(a, b)),
+                4 => (_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b)),
+                _ => (_mm512_unpacklo_epi64(a, b), _mm512_unpackhi_epi64(a, b)),
+            };
+            (F32x16(_mm512_castsi512_ps(low)), F32x16(_mm512_castsi512_ps(high)))
+        }
+    }
 }
 
 impl ByteDot for Avx512Vnni {

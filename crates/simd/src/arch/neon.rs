@@ -95,6 +95,31 @@ impl Simd for Neon {
             vreinterpretq_f32_u32(vandq_u32(vreinterpretq_u32_f32(pairs.0), vdupq_n_u32(!0xffff)))
         })
     }
+
+    #[inline(always)]
+    fn load_blocks<'a>(self, block: impl Fn(usize) -> &'a [u8; 16]) -> F32x4 {
+        // SAFETY: the token proves the instructions, and the load reads one block.
+        F32x4(unsafe { vreinterpretq_f32_u8(vld1q_u8(block(0).as_ptr())) })
+    }
+
+    #[inline(always)]
+    fn interleave_blocks(a: F32x4, b: F32x4, bytes: usize) -> (F32x4, F32x4) {
+        macro_rules! zip {
+            ($from:ident, $low:ident, $high:ident, $back:ident) => {{
+                let (a, b) = ($from(a.0), $from(b.0));
+                (F32x4($back($low(a, b))), F32x4($back($high(a, b))))
+            }};
+        }
+        // SAFETY: the vectors prove the instructions.
+        unsafe {
+            match bytes {
+                1 => zip!(vreinterpretq_u8_f32, vzip1q_u8, vzip2q_u8, vreinterpretq_f32_u8),
+                2 => zip!(vreinterpretq_u16_f32, vzip1q_u16, vzip2q_u16, vreinterpretq_f32_u16),
+                4 => zip!(vreinterpretq_u32_f32, vzip1q_u32, vzip2q_u32, vreinterpretq_f32_u32),
+                _ => zip!(vreinterpretq_u64_f32, vzip1q_u64, vzip2q_u64, vreinterpretq_f32_u64),
+            }
+        }
+    }
 }
 
 impl ByteDot for Neon {

@@ -140,6 +140,28 @@ impl Simd for Portable {
     fn high_bf16(pairs: Self::F32) -> Self::F32 {
         Lanes(pairs.0.map(|pair| f32::from_bits(pair.to_bits() & !0xffff)))
     }
+
+    #[inline(always)]
+    fn load_blocks<'a>(self, block: impl Fn(usize) -> &'a [u8; 16]) -> Self::F32 {
+        Lanes(bytemuck::cast(*block(0)))
+    }
+
+    #[inline(always)]
+    fn interleave_blocks(a: Self::F32, b: Self::F32, bytes: usize) -> (Self::F32, Self::F32) {
+        #[inline(always)]
+        fn zip<T: bytemuck::Pod, const N: usize>(both: [[f32; 4]; 2]) -> [[f32; 4]; 2] {
+            let from: &[T] = bytemuck::cast_slice(both.as_flattened());
+            let zipped: [T; N] = from_fn(|at| from[at % 2 * (N / 2) + at / 2]);
+            bytemuck::pod_read_unaligned(bytemuck::cast_slice(&zipped))
+        }
+        let [low, high] = match bytes {
+            1 => zip::<u8, 32>([a.0, b.0]),
+            2 => zip::<u16, 16>([a.0, b.0]),
+            4 => zip::<u32, 8>([a.0, b.0]),
+            _ => zip::<[u32; 2], 4>([a.0, b.0]),
+        };
+        (Lanes(low), Lanes(high))
+    }
 }
 
 impl ByteDot for Portable {
