@@ -4,12 +4,11 @@
 //! Under `rows` and `headwise` a shard holds every key that its queries see, so the ranks never
 //! talk while they compute and the result has the bits of one rank. Under `sequence` and `hybrid`
 //! the ranks of a *ring* share heads and each holds a span of the tokens, so partial results are
-//! merged, in a fixed order.
+//! joined, in a fixed order.
 
 mod from_root;
 mod shards;
 mod spans;
-mod wire;
 
 use std::fmt;
 

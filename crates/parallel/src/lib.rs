@@ -6,9 +6,11 @@ pub mod cost;
 mod error;
 mod grid;
 mod partition;
+mod ring;
 mod shares;
 mod step;
 mod strategy;
+mod wire;
 
 pub use attend::{Call, SplitAttention};
 pub use error::{Error, Result};

@@ -1,6 +1,7 @@
 use std::ops::Range;
 
 use headspan_attention::Positions;
+use headspan_attention::streams::{Node, STREAMS};
 
 use crate::cost::{Machine, Placement, Workload};
 use crate::{Error, GridShape, Result, Shares, Split, Strategy, Work};
@@ -141,8 +142,23 @@ impl Partition {
         SPAN_BLOCK * self.shape.spans
     }
 
-    /// The positions in `tokens` that belong to a span. They do not depend on where `tokens` ends,
-    /// so a cache can be appended to.
+    /// The nodes of the tree of streams whose keys a span holds in a model's KV cache.
+    pub fn nodes(&self, span: usize) -> impl Iterator<Item = Node> + use<> {
+        Node::cover(self.spans.cut(span, STREAMS, 1))
+    }
+
+    /// The nodes of all spans.
+    pub(crate) fn all_nodes(&self) -> impl Iterator<Item = Node> {
+        (0..self.shape.spans).flat_map(|span| self.nodes(span))
+    }
+
+    /// A span's part of a long KV cache.
+    pub fn key_share(&self, span: usize) -> f64 {
+        self.spans.cut(span, STREAMS, 1).len() as f64 / STREAMS as f64
+    }
+
+    /// The positions in `tokens` that a span takes in its turns. They do not depend on where
+    /// `tokens` starts or ends.
     pub fn positions(&self, span: usize, tokens: Range<usize>) -> Positions {
         Positions::interleaved(tokens, self.period(), self.spans.cut(span, self.period(), 1))
     }

@@ -386,7 +386,8 @@ fn traffic_follows_the_formulas() {
         let ring = (spans - 1) * kv(128);
         assert_eq!(traffic(strategy, 128, 128), [ring, ring + shards], "{strategy}");
         for keys in [100, 1000] {
-            let decode = (spans - 1) * (q(1) + result(1));
+            // A partial result has a maximum and a sum in place of the log-sum-exp.
+            let decode = (spans - 1) * (q(1) + result(1) + 4 * heads.query);
             assert_eq!(traffic(strategy, 1, keys)[0], decode, "{strategy}");
         }
     }
@@ -427,4 +428,25 @@ fn a_wrong_call_is_an_error_on_every_rank() {
             assert_eq!(error.to_string(), "k holds 312 elements, but 320 are needed");
         })
     });
+}
+
+#[test]
+fn a_huge_finite_mask_on_every_key_changes_nothing() {
+    const KEYS: usize = 200;
+    for bias in [-1e9, f32::MIN] {
+        let values = DenseValues::F32(vec![bias; KEYS]);
+        let mask = Mask::none().with_dense(DenseMask::new([1, 1, 1, KEYS], values).unwrap());
+        let problem = Problem::new(Heads::new(1, 1, 1), [(1, KEYS)]).with_mask(mask);
+        let (q, k, v) = ([1.0], [1.0; KEYS], Vec::from_iter((0..KEYS).map(|key| key as f32)));
+        let means = on_ranks(3, |comm| {
+            let mut mean = [f32::NAN];
+            let [q, k, v] = [&q[..], &k, &v].map(|rows| Operand::new(rows, Layout::packed(1, 1)));
+            let call =
+                (comm.rank() == 0).then(|| Call { q, k, v, out: Output::new(&mut mean[..]) });
+            let setup = Setup::new(problem.clone(), 3, Strategy::Sequence);
+            setup.plan::<f32, f32>(&comm).attend_from_root(call).unwrap();
+            mean[0]
+        });
+        assert_eq!(means[0], 99.5, "{bias}");
+    }
 }

@@ -111,6 +111,16 @@ fn auto_follows_the_work_and_the_link() {
 }
 
 #[test]
+fn auto_leaves_a_faster_split_that_would_change_the_bits() {
+    let machine = cluster(1, 4);
+    let workload = attention(1, 1, 1 << 20, Mask::none());
+    let mut all = workload.compare(&machine, Placement::spread(&machine, 4, None)).unwrap();
+    assert_eq!(Vec::from_iter(all.iter().map(|each| each.exact)), [true, true, false, false]);
+    all[2].prefill = Default::default();
+    assert!(Prediction::best(all.iter()).unwrap() < 2);
+}
+
+#[test]
 fn a_link_is_slow_when_its_latency_outweighs_the_weights() {
     let is_slow = |latency_us| {
         let mut machine = cluster(2, 1);

@@ -114,9 +114,14 @@ impl<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>> Model<D, O, A, C> {
         self.step.grid()
     }
 
-    /// This rank's part of the KV cache.
+    /// This rank's part of the KV cache, or the first of its [parts](Self::caches).
     pub const fn cache(&self) -> &A::Cache {
         self.step.cache()
+    }
+
+    /// All its parts. It has several only if spans hold the keys, and not in equal powers of two.
+    pub const fn caches(&self) -> &[A::Cache] {
+        self.step.caches()
     }
 
     /// The tokens that a sequence has.

@@ -55,9 +55,8 @@ impl CacheBudget {
     ) -> Self {
         let token_bytes = (0..rooms.len()).map(|rank| {
             let heads = Heads { kv: partition.kv_heads(rank, shape.heads.kv).len(), ..shape.heads };
-            let period = partition.period();
-            let held = partition.positions(partition.span(rank), 0..period).len();
-            CacheShape { heads, ..shape }.bytes_per_token() as f64 * held as f64 / period as f64
+            CacheShape { heads, ..shape }.bytes_per_token() as f64
+                * partition.key_share(partition.span(rank))
         });
         Self { device, token_bytes: token_bytes.collect(), partition, rooms }
     }

@@ -6,8 +6,8 @@ use headspan_tensor::{Block, DType, Device, Slice};
 
 use super::Call;
 use super::shards::Shards;
-use super::spans::{Partial, Spans, partial_len};
-use super::wire::{Mail, Parcel, Peer, Place, Role, Run, copy, scales_per_row};
+use super::spans::Spans;
+use crate::wire::{Mail, Parcel, Peer, Place, Role, Run, copy, key_shapes, scales_per_row};
 use crate::{Grid, Result, Strategy};
 
 const ROOT: usize = 0;
@@ -74,7 +74,7 @@ where
         let counts = result_counts(shards);
         let results = device.scratch::<Q::Accumulator>(&mut self.results, counts.iter().sum())?;
         let own = &mut results[0..counts[ROOT]];
-        let mut own = Partial::within(own, &shards.of_rank[ROOT], ORDER);
+        let mut own = ShardResult::within(own, &shards.of_rank[ROOT]);
         // A ring would wait for ranks that are still waiting for their shards.
         let overlaps = spans.is_alone();
         let (q, [k, v]) = (queries[ROOT], keys[ROOT]);
@@ -91,7 +91,7 @@ where
         for (shard, count) in shards.of_rank.iter().zip(counts) {
             let result;
             (result, rest) = rest.split_at_mut(count);
-            unpack(device, &Partial::within(result, shard, ORDER), [whole, shard], &mut out)?;
+            unpack(device, &ShardResult::within(result, shard), [whole, shard], &mut out)?;
         }
         Ok(())
     }
@@ -110,12 +110,12 @@ where
         let keys_from =
             if all_hold_every_key(grid) { Peer::Broadcast { root: ROOT } } else { root };
         let (mut q_mail, mut kv_mail) = (Mail::new(), Mail::new());
-        q_mail.receive(device, q, (Role::Q.shape(shard), 0), root)?;
-        kv_mail.receive_pair(device, kv, shard, per_row, keys_from)?;
+        q_mail.receive(device, q, Role::Q.shape(shard), 0, root)?;
+        kv_mail.receive_pair(device, kv, key_shapes(shard), per_row, keys_from)?;
         kv_mail.during_both(q_mail, device, two_worlds(grid), || Ok(()))?;
 
-        let result = device.scratch::<Q::Accumulator>(&mut self.results, partial_len(shard))?;
-        let mut own = Partial::within(result, shard, ORDER);
+        let result = device.scratch::<Q::Accumulator>(&mut self.results, result_len(shard))?;
+        let mut own = ShardResult::within(result, shard);
         let [k, v] = kv.each_ref().map(Parcel::received);
         spans.attend(grid, Call { q: q.received(), k, v, out: own.output() })?;
 
@@ -136,7 +136,7 @@ fn two_worlds<C>(grid: &Grid<C>) -> [&C; 2] {
 }
 
 fn result_counts(shards: &Shards) -> Vec<usize> {
-    shards.of_rank.iter().map(partial_len).collect()
+    shards.of_rank.iter().map(result_len).collect()
 }
 
 /// The root's number of scales on a row of K and of V, which only int8 has.
@@ -159,7 +159,7 @@ fn share_scales_per_row<D: Device, K: Storage>(
 /// Copies the rows of a shard's result to their places in the whole.
 fn unpack<D: Device, T: Accumulator>(
     device: &D,
-    result: &Partial<'_, D, T>,
+    result: &ShardResult<'_, D, T>,
     [whole, shard]: [&Problem; 2],
     out: &mut Output<'_, D, T>,
 ) -> Result<()> {
@@ -180,4 +180,26 @@ fn unpack<D: Device, T: Accumulator>(
         }
     }
     Ok(())
+}
+
+/// The elements of a [`ShardResult`].
+fn result_len(shard: &Problem) -> usize {
+    shard.rows().saturating_mul(shard.heads.value_dim + 1)
+}
+
+/// A shard's result as it travels: all the values, and then each row's log-sum-exp.
+struct ShardResult<'a, D: Device, T: Accumulator> {
+    values: &'a mut D::Slice<T>,
+    log_sum_exp: &'a mut D::Slice<T>,
+}
+
+impl<'a, D: Device, T: Accumulator> ShardResult<'a, D, T> {
+    fn within(buffer: &'a mut D::Slice<T>, shard: &Problem) -> Self {
+        let (values, log_sum_exp) = buffer.split_at_mut(shard.rows() * shard.heads.value_dim);
+        Self { values, log_sum_exp }
+    }
+
+    fn output(&mut self) -> Output<'_, D, T> {
+        Output::partial(self.values, self.log_sum_exp).in_order(ORDER)
+    }
 }

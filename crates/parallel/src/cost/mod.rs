@@ -37,8 +37,7 @@ pub use self::model::{ModelWork, Request, Weights};
 pub use self::product::Product;
 use crate::{GridShape, Partition, Result, Split, Strategy, Work};
 
-/// A gain smaller than this is below what the model can tell, and not worth more ranks or the loss
-/// of one rank's bits.
+/// A gain smaller than this is below what the model can tell, and not worth more ranks.
 pub const MARGIN: f64 = 0.03;
 
 /// What a process holds before it has any data: its code, stacks and scratch.
@@ -107,6 +106,8 @@ pub struct Prediction {
     pub node_bytes: f64,
     /// Whether a node has that much memory.
     pub fits: bool,
+    /// Whether the CPU then gives one rank's result, bit for bit.
+    pub exact: bool,
 }
 
 /// The bytes that ranks hold.
@@ -126,13 +127,15 @@ impl Prediction {
     }
 
     /// The index of the one to take, of `predictions` in order of preference: the first that fits
-    /// and is within the [`MARGIN`] of the fastest that does. If none fits, the smallest.
+    /// and is within the [`MARGIN`] of the fastest that does. If none fits, the smallest. One that
+    /// is not [exact](Self::exact) counts only if none is.
     pub fn best<'a>(predictions: impl Iterator<Item = &'a Self> + Clone) -> Option<usize> {
-        let fitting = predictions.clone().enumerate().filter(|(_, each)| each.fits);
+        let any_exact = predictions.clone().any(|each| each.exact);
+        let allowed = predictions.enumerate().filter(|(_, each)| each.exact == any_exact);
+        let fitting = allowed.clone().filter(|(_, each)| each.fits);
         let fastest = fitting.clone().map(|(_, each)| each.seconds()).fold(f64::INFINITY, f64::min);
         let near = fitting.clone().find(|(_, each)| each.seconds() <= fastest * (1.0 + MARGIN));
-        let smallest =
-            || predictions.enumerate().min_by(|a, b| a.1.node_bytes.total_cmp(&b.1.node_bytes));
+        let smallest = || allowed.min_by(|a, b| a.1.node_bytes.total_cmp(&b.1.node_bytes));
         near.or_else(smallest).map(|(index, _)| index)
     }
 }
@@ -172,7 +175,7 @@ impl Workload {
         }
     }
 
-    /// One prediction for each strategy that applies. Those that keep one rank's bits come first.
+    /// One prediction for each strategy that applies. Those with a single span come first.
     pub fn compare(&self, machine: &Machine, placement: Placement) -> Result<Vec<Prediction>> {
         use Strategy::*;
         let strategies = match self.kind {
@@ -255,6 +258,7 @@ impl Workload {
             grid: partition.shape(),
             slow_link: partition.slow_link(),
             fits: machine.memory_gb.is_none_or(|gb| node_bytes <= gb * 1e9),
+            exact: matches!(self.kind, Kind::Model(..)) || partition.shape().spans == 1,
             placement,
             prefill,
             decode,

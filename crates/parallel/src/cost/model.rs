@@ -8,6 +8,7 @@ use headspan_tensor::DType;
 
 use super::hardware::{Attend, Cost, Group, Hardware};
 use super::{Footprint, Product};
+use crate::step::Deal;
 use crate::{Chunk, GridShape, Partition, StepLayout, Strategy};
 
 /// Longer prompts and replies, which no model takes, are costed as this long.
@@ -191,7 +192,9 @@ impl<'a> Steps<'a> {
         let layer: f64 = self.products.iter().map(|product| self.held_bytes(product)).sum();
         let table = self.held_bytes(&Product::new(vocabulary, hidden));
 
-        let cached = self.batch as f64 * (request.prompt as f64 + request.decode as f64) / spans;
+        let cached = self.batch as f64
+            * (request.prompt as f64 + request.decode as f64)
+            * self.partition.key_share(0);
         let step =
             (self.batch as f64 * request.prompt as f64).min(self.partition.step_tokens() as f64);
         // The widest input is held twice, once rounded, and a gathered product once more.
@@ -240,13 +243,11 @@ impl<'a> Steps<'a> {
         let layer_rows =
             self.products.iter().map(|each| each.outputs).fold(0, usize::saturating_add);
         // Both sides of the choice grow alike with the number of equal chunks.
-        let chunk = Chunk { id: 0, tokens: tokens.clone() };
-        let layout = StepLayout::choose(self.partition, cache, layer_rows, &[chunk]);
+        let chunks = [Chunk { id: 0, tokens: tokens.clone() }];
+        let layout = StepLayout::choose(self.partition, cache, layer_rows, &chunks);
+        let deal = Deal::of(layout, self.partition, &chunks);
 
-        let own = match layout {
-            StepLayout::Tokens => self.partition.positions(0, tokens.clone()).len(),
-            _ => tokens.len(),
-        };
+        let own = deal.positions(self.partition, 0, tokens.clone()).len();
         let own_tokens = sequences as f64 * own as f64;
         let gather = |group: Group, width: f64| {
             let bytes = own_tokens * width * ACTIVATION_BYTES;
@@ -266,7 +267,7 @@ impl<'a> Steps<'a> {
         let row_wise = NORM_PASSES * hidden as f64 + ROTATION_PASSES * self.own_qkv();
         let layer = self.products.iter().map(product).sum::<Cost>()
             + hardware.kernel(0.0, own_tokens * row_wise * ACTIVATION_BYTES)
-            + self.attention(layout, sequences as f64, own as f64, tokens)
+            + self.attention(deal, sequences as f64, own as f64, tokens)
             + gather(heads, self.attended);
 
         let embedding = heads.all_gather(own_tokens * hidden as f64 * ACTIVATION_BYTES) * 2.0;
@@ -291,34 +292,36 @@ impl<'a> Steps<'a> {
     }
 
     /// One layer's attention for `queries` of each sequence's new `tokens`.
-    fn attention(
-        &self,
-        layout: StepLayout,
-        sequences: f64,
-        queries: f64,
-        tokens: &Range<usize>,
-    ) -> Cost {
+    fn attention(&self, deal: Deal, sequences: f64, queries: f64, tokens: &Range<usize>) -> Cost {
         let (hardware, CacheShape { heads, dtype, .. }) = (self.hardware, self.work.cache);
         let grid @ GridShape { spans, .. } = self.partition.shape();
+        // In a ring its queries meet every span's keys in turn, and otherwise only its own.
+        let share =
+            if deal == Deal::All { self.partition.key_share(0) } else { 1.0 / spans as f64 };
         let call = Attend {
             algorithm: self.algorithm,
             heads,
             groups: sequences * heads.kv as f64 * self.head_share,
             queries,
-            seen: f64::midpoint(tokens.start as f64 + 1.0, tokens.end as f64) / spans as f64,
-            read: tokens.end as f64 / spans as f64,
+            seen: f64::midpoint(tokens.start as f64 + 1.0, tokens.end as f64) * share,
+            read: tokens.end as f64 * share,
             key_bytes: dtype.size() as f64,
             sum_bytes: ACTIVATION_BYTES,
             bf16_products: self.work.bf16_attention && tokens.len() > 1,
         };
         let (own_keys, ring) = (hardware.attend(call), hardware.spans(grid));
         let partial = sequences * queries * self.attended * self.head_share * ACTIVATION_BYTES;
-        let merges = hardware.copy(partial) * (ring.ranks - 1.0);
-        if layout != StepLayout::Tokens {
-            return own_keys + ring.all_gather(partial * ring.ranks) + merges;
-        }
-        // An 8-bit cache travels in 16 bits.
-        let row_bytes = (heads.key_dim + heads.value_dim) as f64 * call.key_bytes.max(2.0);
-        ring.ring(hardware, own_keys, call.groups * call.read * row_bytes) + merges
+        let nodes = self.partition.all_nodes().count() as f64;
+        let joins = hardware.copy(partial) * (nodes - 1.0);
+        let row = (heads.key_dim + heads.value_dim) as f64;
+        let passing =
+            || ring.ring(hardware, own_keys, call.groups * call.read * row * call.key_bytes);
+        let new_keys = call.groups * tokens.len() as f64 * row * ACTIVATION_BYTES;
+        joins
+            + match deal {
+                Deal::All => own_keys + ring.all_gather(partial * nodes),
+                Deal::Tiles => passing(),
+                Deal::Turns => passing() + ring.all_gather(new_keys),
+            }
     }
 }

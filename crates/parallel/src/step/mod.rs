@@ -6,75 +6,22 @@
 
 mod attend;
 mod columns;
+mod layout;
+mod new_keys;
+mod tree;
 
 use std::fmt;
 use std::ops::Range;
 
 use headspan_attention::{Attention, CacheShape, Heads, Mask, Positions, Problem, Sequence};
 use headspan_comm::{Comm, Op};
-use headspan_tensor::{DType, Device};
+use headspan_tensor::Device;
 
 use self::attend::Attender;
 use self::columns::Columns;
-use crate::{Error, Grid, Partition, Result};
-
-/// New tokens of one sequence.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Chunk {
-    /// The sequence's handle in the cache.
-    pub id: usize,
-    /// Their positions. The cache holds all before them.
-    pub tokens: Range<usize>,
-}
-
-/// How the spans share a step.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum StepLayout {
-    /// Each span takes its own tokens through the layers, and keys and values go round a ring.
-    /// With one span, that is every token and no ring.
-    Tokens,
-    /// Every span has every token and computes a share of each product. Partial attention results
-    /// are merged, so the traffic does not depend on the length of the context.
-    Rows,
-    /// Like [`Rows`](Self::Rows), but every span computes the products whole, for a slow link.
-    Replicated,
-}
-
-impl StepLayout {
-    /// The layout that moves the fewest bytes. `shape` is the whole model's cache, and
-    /// `layer_rows` the outputs of one layer's products together.
-    pub fn choose(
-        partition: &Partition,
-        shape: CacheShape,
-        layer_rows: usize,
-        chunks: &[Chunk],
-    ) -> Self {
-        let (spans, Heads { query, kv, key_dim, value_dim }) =
-            (partition.shape().spans, shape.heads);
-        let tokens: usize = chunks.iter().map(|chunk| chunk.tokens.len()).sum();
-        let keys: usize = chunks.iter().map(|chunk| chunk.tokens.end).sum();
-        let (shared, shared_rows) =
-            if partition.slow_link() { (Self::Replicated, 0) } else { (Self::Rows, layer_rows) };
-
-        // Both are per layer, and less the common factor of `spans − 1`.
-        let ring_bytes = keys * kv * (key_dim + value_dim) * wire_type(shape.dtype).size();
-        let shared_bytes =
-            tokens * (shared_rows + spans * query * (value_dim + 1)) * size_of::<f32>();
-        // Fewer tokens than one round of turns would leave spans idle.
-        let fills_spans = chunks.iter().any(|chunk| chunk.tokens.len() >= partition.period());
-        if spans == 1 || (fills_spans && ring_bytes <= shared_bytes) {
-            Self::Tokens
-        } else {
-            shared
-        }
-    }
-}
-
-/// The type that a cache's rows travel in.
-const fn wire_type(cache: DType) -> DType {
-    if cache.is_float() { cache } else { DType::F16 }
-}
+pub(crate) use self::layout::Deal;
+pub use self::layout::{Chunk, StepLayout};
+use crate::{Error, Grid, Result};
 
 /// One rank's side of a model's steps: its part of the KV cache, and the collectives around the
 /// products. The ranks of a [team](Partition::team) make the same calls.
@@ -84,7 +31,7 @@ pub struct Step<D: Device, A: Attention<D>, C> {
     shape: CacheShape,
     layer_rows: usize,
     layout: StepLayout,
-    /// This rank's queries on its own keys.
+    /// This rank's queries. The attender chooses the keys.
     problem: Problem,
     attender: Attender<D, A>,
     columns: Columns<D>,
@@ -106,7 +53,12 @@ impl<D: Device, A: Attention<D>, C: Comm<D>> Step<D, A, C> {
         problem.first_head = held.start * group;
         Ok(Self {
             columns: Columns::new(kernel.device())?,
-            attender: Attender::new(kernel, CacheShape { heads, ..shape })?,
+            attender: Attender::new(
+                kernel,
+                CacheShape { heads, ..shape },
+                grid.partition(),
+                grid.spans.rank(),
+            )?,
             layout: StepLayout::Tokens,
             grid,
             shape,
@@ -125,9 +77,14 @@ impl<D: Device, A: Attention<D>, C: Comm<D>> Step<D, A, C> {
         self.problem.heads
     }
 
-    /// This rank's part of the cache.
+    /// This rank's part of the KV cache, or the first of its [parts](Self::caches).
     pub const fn cache(&self) -> &A::Cache {
-        &self.attender.cache
+        &self.caches()[0]
+    }
+
+    /// One for each of its span's [nodes](crate::Partition::nodes), and at least one.
+    pub const fn caches(&self) -> &[A::Cache] {
+        self.attender.caches()
     }
 
     /// Plans a step and makes room in the cache. Returns a key for [`Device::step`] if the step's
@@ -135,18 +92,13 @@ impl<D: Device, A: Attention<D>, C: Comm<D>> Step<D, A, C> {
     pub fn begin(&mut self, chunks: &[Chunk]) -> Result<Option<u64>> {
         let (partition, span) = (self.grid.partition(), self.grid.spans.rank());
         self.layout = StepLayout::choose(partition, self.shape, self.layer_rows, chunks);
+        let deal = Deal::of(self.layout, partition, chunks);
         self.problem.sequences.clear();
-        self.problem.sequences.extend(chunks.iter().map(|Chunk { id, tokens }| {
-            let whole = Sequence::whole(*id, tokens.len(), tokens.end);
-            let queries = match self.layout {
-                StepLayout::Tokens => {
-                    partition.positions(span, tokens.clone()).relative_to(tokens.start)
-                }
-                _ => whole.queries,
-            };
-            Sequence { queries, keys: partition.positions(span, 0..tokens.end), ..whole }
+        self.problem.sequences.extend(chunks.iter().map(|Chunk { id, tokens }| Sequence {
+            queries: deal.positions(partition, span, tokens.clone()).relative_to(tokens.start),
+            ..Sequence::whole(*id, tokens.len(), tokens.end)
         }));
-        let key = self.attender.plan(&self.grid, &self.problem, self.layout)?;
+        let key = self.attender.plan(&self.problem, deal)?;
         Ok((self.grid.team.size() == 1).then_some(key))
     }
 
@@ -236,20 +188,18 @@ impl<D: Device, A: Attention<D>, C: Comm<D>> Step<D, A, C> {
             held.start * group_width..held.end * group_width
         };
         self.columns.gather(&self.grid.heads, all.kv * group_width, columns_of, out, |_, part| {
-            self.attender.attend(&self.grid.spans, &self.problem, self.layout, layer, qkv, part)
+            self.attender.attend(&self.grid, &self.problem, layer, qkv, part)
         })
     }
 
     /// Replaces sequence `to` by the first `len` tokens of `from`, without copying them. Returns
     /// whether this rank could share all that it holds of those.
     pub fn fork(&mut self, from: usize, to: usize, len: usize) -> bool {
-        let held = self.grid.partition().positions(self.grid.spans.rank(), 0..len).len();
-        self.attender.kernel.fork(&mut self.attender.cache, from, to, held) == held
+        self.attender.fork(from, to, len)
     }
 
     /// Forgets all but the first `len` tokens of a sequence.
     pub fn truncate(&mut self, id: usize, len: usize) {
-        let kept = self.grid.partition().positions(self.grid.spans.rank(), 0..len).len();
-        self.attender.kernel.truncate(&mut self.attender.cache, id, kept);
+        self.attender.truncate(id, len);
     }
 }

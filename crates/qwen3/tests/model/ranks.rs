@@ -68,7 +68,7 @@ const PRECISIONS: [(WeightFormat, Activations, DType); 4] = [
 ];
 
 #[test]
-fn headwise_and_data_give_the_bits_of_one_rank_in_every_precision() {
+fn every_strategy_gives_the_bits_of_one_rank_in_every_precision() {
     let checkpoint = Fixture::open("qwen3-16-heads").checkpoint;
     for (weights, activations, cache) in PRECISIONS {
         let logits = |mut setup: Setup, threads| {
@@ -89,29 +89,8 @@ fn headwise_and_data_give_the_bits_of_one_rank_in_every_precision() {
             );
         }
         assert!(logits(on(2, Strategy::Data), 2) == expected, "data, {weights}");
-    }
-}
-
-#[test]
-fn sequence_and_hybrid_stay_within_the_rounding_of_every_precision() {
-    let checkpoint = Fixture::open("qwen3-16-heads").checkpoint;
-    let error = |setup: &Setup, exact: &[f32]| {
-        let logits = converse(setup, &checkpoint, &[150, 7]);
-        logits.iter().zip(exact).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt()
-    };
-    let exact = converse(&Setup::exact(), &checkpoint, &[150, 7]);
-    for (weights, activations, cache) in PRECISIONS.into_iter().skip(1) {
-        let [one, split @ ..] =
-            [Setup::exact(), on(3, Strategy::Sequence), on(4, Strategy::Hybrid)].map(
-                |mut setup| {
-                    setup.options.kv_cache = cache;
-                    error(&Setup { weights, activations, ..setup }, &exact)
-                },
-            );
-        assert!(
-            one > 0.0 && split.iter().all(|&error| error < 1.5 * one),
-            "{split:?} against {one}"
-        );
+        assert!(logits(on(3, Strategy::Sequence), 1) == expected, "sequence, {weights}");
+        assert!(logits(on(4, Strategy::Hybrid), 1) == expected, "hybrid, {weights}");
     }
 }
 
@@ -136,26 +115,12 @@ proptest! {
 
         let (expected, actual) = (converse(&one, &checkpoint, &prompts), converse(&many, &checkpoint, &prompts));
         assert_close(&actual, &expected, 1e-4, &many);
-        let twin = match strategy {
-            Strategy::Headwise | Strategy::Data => expected,
+        let twin = match (algorithm, strategy) {
+            (Algorithm::OnlineSoftmax, _) | (_, Strategy::Headwise | Strategy::Data) => expected,
             _ => converse(&many, &checkpoint, &prompts),
         };
         prop_assert!(bits(&actual) == bits(&twin));
     }
-}
-
-#[test]
-fn the_error_of_sequence_does_not_grow_with_the_rank_count() {
-    let Fixture { checkpoint, tokens, .. } = Fixture::open("qwen3-16-heads");
-    let logits = |setup: Setup| {
-        setup.run(&checkpoint, |model| all_logits(model, &[&tokens]).remove(0)).remove(0)
-    };
-    let with_f64_sums = logits(Setup { algorithm: Algorithm::Serial, ..Setup::exact() });
-    let errors = [1, 2, 4, 8].map(|ranks| {
-        let actual = logits(on(ranks, Strategy::Sequence));
-        actual.iter().zip(&with_f64_sums).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt()
-    });
-    assert!(errors.iter().all(|&error| error < 1.25 * errors[0]), "{errors:?}");
 }
 
 /// A shape whose every side divides by four ranks.
@@ -193,7 +158,7 @@ fn traffic_follows_the_formulas() {
         assert_eq!(traffic(on(n, Strategy::Headwise), [tokens, 1]), [tokens * headwise, headwise]);
 
         let ring = |keys| (n - 1) * layers * keys * 2 * kv * dim * size_of::<f32>();
-        let partials = 4 * (n - 1) * layers * n * heads * (dim + 1);
+        let partials = 4 * (n - 1) * layers * n * heads * (dim + 2);
         let decode =
             partials + 4 * (n - 1) * layers * ((heads + 2 * kv) * dim + 2 * hidden + inner);
         assert_eq!(
@@ -208,6 +173,14 @@ fn traffic_follows_the_formulas() {
         assert_eq!(traffic(slow, [1]), [partials]);
         assert_eq!(traffic(on(n, Strategy::Data), [tokens]), [0]);
     }
+    // Three spans hold 2, 3 and 2 nodes, so they take their tokens in turns and swap the new keys.
+    let keys = 2 * layers * 2 * kv * dim * size_of::<f32>();
+    let decode =
+        4 * 2 * layers * (7 * heads * (dim + 2) + (heads + 2 * kv) * dim + 2 * hidden + inner);
+    assert_eq!(
+        traffic(on(3, Strategy::Sequence), feeds),
+        [(256 + 256) * keys, decode, (1281 + 1024) * keys, decode]
+    );
     let (h, s) = (2, 2);
     let within_spans = 4 * (h - 1) * (h * hidden + layers * (heads * dim + 2 * hidden + inner));
     let round_rings = (s - 1) * layers * 2 * kv * dim * size_of::<f32>();
@@ -216,19 +189,24 @@ fn traffic_follows_the_formulas() {
 
 #[test]
 fn a_rank_holds_its_share_of_the_cache_and_of_the_weights() {
-    let tokens = vec![1; 8 * HostCache::PAGE];
+    let tokens = vec![1; 16 * HostCache::PAGE];
     let cache_bytes = |setup: Setup| {
         setup.run(&even_model(), |model| {
             model
                 .feed(&[Feed { sequence: 0, tokens: &tokens }], Readout::Nothing, |_, _, _| {})
                 .unwrap();
-            model.cache().bytes()
+            model.caches().iter().map(HostCache::bytes).sum::<usize>()
         })
     };
     let whole = cache_bytes(Setup::exact())[0];
     for strategy in [Strategy::Headwise, Strategy::Sequence, Strategy::Hybrid] {
         assert_eq!(cache_bytes(on(4, strategy)), [whole / 4; 4]);
     }
+
+    assert_eq!(
+        cache_bytes(on(3, Strategy::Sequence)),
+        [6, 5, 5].map(|streams| whole / 16 * streams)
+    );
 
     let checkpoint = Checkpoint::random(Config::named("qwen3-0.6b").unwrap(), 0).unwrap();
     let held = |ranks, rank| {

@@ -11,7 +11,7 @@ use crate::Result;
 
 /// Which of the three operands.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Role {
+pub(crate) enum Role {
     Q,
     K,
     V,
@@ -34,13 +34,13 @@ impl Role {
     }
 
     /// The operand's shape on the wire.
-    pub(super) fn shape(self, shard: &Problem) -> Shape {
+    pub(crate) fn shape(self, shard: &Problem) -> Shape {
         let tokens = if self == Self::Q { shard.queries() } else { shard.keys() };
-        Shape { heads: self.heads(shard), tokens, dim: self.dim(shard) }
+        Shape { heads: self.heads(shard), tokens, dim: self.dim(shard), is_token_major: false }
     }
 
     /// Where each part of `shard` lies in `source`, which contains it.
-    pub(super) fn runs(self, source: &Problem, shard: &Problem) -> impl Iterator<Item = Run> {
+    pub(crate) fn runs(self, source: &Problem, shard: &Problem) -> impl Iterator<Item = Run> {
         let per_head = if self == Self::Q { 1 } else { source.heads.group().max(1) };
         let first_head = (shard.first_head - source.first_head) / per_head;
         let heads = self.heads(shard);
@@ -58,18 +58,23 @@ impl Role {
     }
 }
 
+/// The shapes of a shard's keys and of its values.
+pub(crate) fn key_shapes(shard: &Problem) -> [Shape; 2] {
+    [Role::K, Role::V].map(|role| role.shape(shard))
+}
+
 /// Neighbouring tokens of one head.
-pub(super) struct Run {
-    pub(super) source: Place,
-    pub(super) shard: Place,
-    pub(super) tokens: usize,
+pub(crate) struct Run {
+    pub(crate) source: Place,
+    pub(crate) shard: Place,
+    pub(crate) tokens: usize,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Place {
-    pub(super) rows: Rows,
-    pub(super) head: usize,
-    pub(super) token: usize,
+pub(crate) struct Place {
+    pub(crate) rows: Rows,
+    pub(crate) head: usize,
+    pub(crate) token: usize,
 }
 
 impl Place {
@@ -79,19 +84,28 @@ impl Place {
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Shape {
+pub(crate) struct Shape {
     heads: usize,
     tokens: usize,
     dim: usize,
+    is_token_major: bool,
 }
 
 impl Shape {
-    pub(super) fn len(self) -> usize {
+    /// `[tokens, heads, dim]`, as a KV cache exports its rows.
+    pub(crate) const fn packed(heads: usize, tokens: usize, dim: usize) -> Self {
+        Self { heads, tokens, dim, is_token_major: true }
+    }
+
+    pub(crate) fn len(self) -> usize {
         self.heads.saturating_mul(self.tokens).saturating_mul(self.dim)
     }
 
-    pub(super) fn layout(self) -> Layout {
-        Layout { sequence: None, head: self.tokens * self.dim, token: self.dim }
+    pub(crate) fn layout(self) -> Layout {
+        match self.is_token_major {
+            true => Layout::packed(self.heads, self.dim),
+            false => Layout { sequence: None, head: self.tokens * self.dim, token: self.dim },
+        }
     }
 
     fn of_scales(self, per_row: usize) -> Self {
@@ -100,12 +114,12 @@ impl Shape {
 }
 
 /// The scales on each row of an operand: 0 unless it is int8.
-pub(super) fn scales_per_row<D: Device, T: Storage>(operand: &Operand<D, T>) -> usize {
+pub(crate) fn scales_per_row<D: Device, T: Storage>(operand: &Operand<D, T>) -> usize {
     operand.scales.map_or(0, |scales| scales.per_row)
 }
 
 /// Room for one operand on the wire, kept from call to call.
-pub(super) struct Parcel<D: Device, T: Storage> {
+pub(crate) struct Parcel<D: Device, T: Storage> {
     values: D::Buffer<T>,
     scales: D::Buffer<f32>,
     /// What [`Mail::receive`] last made room for.
@@ -114,17 +128,17 @@ pub(super) struct Parcel<D: Device, T: Storage> {
 }
 
 impl<D: Device, T: Storage> Parcel<D, T> {
-    pub(super) fn new(device: &D) -> Result<Self> {
+    pub(crate) fn new(device: &D) -> Result<Self> {
         let (values, scales) = (device.zeros(0)?, device.zeros(0)?);
         Ok(Self { values, scales, shape: Shape::default(), per_row: 0 })
     }
 
     /// One for keys and one for values.
-    pub(super) fn pair(device: &D) -> Result<[Self; 2]> {
+    pub(crate) fn pair(device: &D) -> Result<[Self; 2]> {
         Ok([Self::new(device)?, Self::new(device)?])
     }
 
-    pub(super) fn pack_pair<'a>(
+    pub(crate) fn pack_pair<'a>(
         [for_k, for_v]: &'a mut [Self; 2],
         device: &D,
         [k, v]: [Operand<'a, D, T>; 2],
@@ -134,7 +148,7 @@ impl<D: Device, T: Storage> Parcel<D, T> {
     }
 
     /// The part of `from`, an operand of `source`, that belongs to `shard`.
-    pub(super) fn pack<'a>(
+    pub(crate) fn pack<'a>(
         &'a mut self,
         device: &D,
         from: Operand<'a, D, T>,
@@ -152,7 +166,7 @@ impl<D: Device, T: Storage> Parcel<D, T> {
     }
 
     /// What was last received.
-    pub(super) fn received(&self) -> Operand<'_, D, T> {
+    pub(crate) fn received(&self) -> Operand<'_, D, T> {
         let operand = Operand::new(&self.values[0..self.shape.len()], self.shape.layout());
         if T::DTYPE != DType::I8 {
             return operand;
@@ -191,7 +205,7 @@ fn pack<'a, D: Device, T: Element, Runs: Iterator<Item = Run>>(
 }
 
 /// Copies a block from an offset in one slice to an offset in another.
-pub(super) fn copy<D: Device, T: Element>(
+pub(crate) fn copy<D: Device, T: Element>(
     device: &D,
     (from, from_start): (&D::Slice<T>, usize),
     (to, to_start): (&mut D::Slice<T>, usize),
@@ -203,7 +217,7 @@ pub(super) fn copy<D: Device, T: Element>(
 
 /// The other end of a transfer.
 #[derive(Clone, Copy)]
-pub(super) enum Peer {
+pub(crate) enum Peer {
     Rank(usize),
     /// Every rank, for the root of a broadcast; that root, for the others.
     Broadcast {
@@ -212,44 +226,44 @@ pub(super) enum Peer {
 }
 
 /// Transfers of operands that start together.
-pub(super) struct Mail<'a, D: Device, T: Storage> {
+pub(crate) struct Mail<'a, D: Device, T: Storage> {
     values: Vec<Transfer<'a, D, T>>,
     scales: Vec<Transfer<'a, D, f32>>,
 }
 
 impl<'a, D: Device, T: Storage> Mail<'a, D, T> {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self { values: Vec::new(), scales: Vec::new() }
     }
 
     /// Adds an operand that is packed for the wire.
-    pub(super) fn send(&mut self, operand: Operand<'a, D, T>, to: Peer) {
+    pub(crate) fn send(&mut self, operand: Operand<'a, D, T>, to: Peer) {
         self.values.push(to.send(operand.values));
         self.scales.extend(operand.scales.map(|scales| to.send(scales.values)));
     }
 
-    pub(super) fn send_pair(&mut self, operands: [Operand<'a, D, T>; 2], to: Peer) {
+    pub(crate) fn send_pair(&mut self, operands: [Operand<'a, D, T>; 2], to: Peer) {
         operands.into_iter().for_each(|operand| self.send(operand, to));
     }
 
-    /// Receives the keys and values of `shard`.
-    pub(super) fn receive_pair(
+    pub(crate) fn receive_pair(
         &mut self,
         device: &D,
         [k, v]: &'a mut [Parcel<D, T>; 2],
-        shard: &Problem,
+        shapes: [Shape; 2],
         per_row: [usize; 2],
         from: Peer,
     ) -> Result<()> {
-        self.receive(device, k, (Role::K.shape(shard), per_row[0]), from)?;
-        self.receive(device, v, (Role::V.shape(shard), per_row[1]), from)
+        self.receive(device, k, shapes[0], per_row[0], from)?;
+        self.receive(device, v, shapes[1], per_row[1], from)
     }
 
-    pub(super) fn receive(
+    pub(crate) fn receive(
         &mut self,
         device: &D,
         parcel: &'a mut Parcel<D, T>,
-        (shape, per_row): (Shape, usize),
+        shape: Shape,
+        per_row: usize,
         from: Peer,
     ) -> Result<()> {
         (parcel.shape, parcel.per_row) = (shape, per_row);
@@ -262,7 +276,7 @@ impl<'a, D: Device, T: Storage> Mail<'a, D, T> {
     }
 
     /// Runs `work` on the device while the operands travel.
-    pub(super) fn during(
+    pub(crate) fn during(
         self,
         device: &D,
         comm: &impl Comm<D>,
@@ -272,7 +286,7 @@ impl<'a, D: Device, T: Storage> Mail<'a, D, T> {
     }
 
     /// Like [`during`](Self::during), with `other` under way on a second communicator.
-    pub(super) fn during_both<U: Storage>(
+    pub(crate) fn during_both<U: Storage>(
         self,
         other: Mail<'_, D, U>,
         device: &D,
