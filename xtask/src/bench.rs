@@ -6,7 +6,9 @@
 mod args;
 mod binary;
 mod child;
+mod file;
 mod fit;
+mod grouping;
 pub(crate) mod hosts;
 mod html;
 mod launch;
@@ -17,11 +19,10 @@ mod report;
 mod row;
 mod studies;
 mod sweep;
+mod units;
 
-use std::fs::{self, Permissions};
-use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -66,33 +67,4 @@ pub(crate) fn run(tools: &Tools, args: &Args) -> Result<()> {
 fn unused_folder() -> PathBuf {
     let mut folders = (1..).map(|number: u64| target_folder().join(format!("bench/{number}")));
     folders.find(|folder| !folder.exists()).expect("some number is free")
-}
-
-/// Replaces the file at `path`, so that it is never seen half written.
-fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
-    let write = || -> Result<()> {
-        let mut file = tempfile::Builder::new()
-            .permissions(Permissions::from_mode(0o666))
-            .tempfile_in(path.parent().context("it has no folder")?)?;
-        file.write_all(bytes)?;
-        file.persist(path)?;
-        Ok(())
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
-}
-
-/// The items with equal keys, in the order in which the keys first appear.
-fn groups<T, K: PartialEq>(
-    items: impl IntoIterator<Item = T>,
-    key: impl Fn(&T) -> K,
-) -> Vec<(K, Vec<T>)> {
-    let mut groups: Vec<(K, Vec<T>)> = Vec::new();
-    for item in items {
-        let key = key(&item);
-        match groups.iter_mut().find(|(other, _)| *other == key) {
-            Some((_, members)) => members.push(item),
-            None => groups.push((key, vec![item])),
-        }
-    }
-    groups
 }

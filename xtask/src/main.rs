@@ -1,5 +1,7 @@
 //! `cargo xtask`: sets up, tests, builds and benchmarks the workspace.
 
+#![forbid(unsafe_code)]
+
 mod bench;
 mod build;
 mod compare;

@@ -11,9 +11,10 @@ use anyhow::Result;
 
 use super::args::{Args, Comm};
 use super::binary::{Diagnosis, PROBE_LIMIT, Rank};
+use super::child;
+use super::grouping::groups;
 use super::network::Network;
 use super::row::Row;
-use super::{child, groups};
 use crate::process::Run;
 use crate::tools::Tools;
 

@@ -6,10 +6,11 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::binary::PROBE_LIMIT;
+use super::child;
+use super::grouping::groups;
 use super::launch::{Launch, Testbed, Transport};
 use super::row::{Row, Study};
 use super::studies::Point;
-use super::{child, groups};
 
 const HERE: Launch = Launch { transport: Transport::Shm, ranks: 1 };
 

@@ -13,10 +13,12 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 
-use super::html::{Cells, Page, bytes, figure, percent, seconds, shown};
+use super::file::write_whole;
+use super::grouping::groups;
+use super::html::{Cells, Page};
 use super::plot::Series;
 use super::row::{Row, Status, Study};
-use super::{groups, write_whole};
+use super::units::{bytes, figure, percent, seconds, shown};
 use crate::tools::entries;
 
 type Section = fn(&mut Page, &[&Row]) -> Result<()>;

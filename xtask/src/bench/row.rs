@@ -137,7 +137,7 @@ fn in_any_case<'de, D: Deserializer<'de>>(cell: D) -> Result<bool, D::Error> {
 }
 
 pub(super) fn write(path: &Path, rows: &[Row]) -> Result<()> {
-    super::write_whole(path, &to_csv(rows)?)
+    super::file::write_whole(path, &to_csv(rows)?)
 }
 
 fn to_csv(rows: &[Row]) -> Result<Vec<u8>> {
@@ -187,7 +187,6 @@ fn from_csv(bytes: &[u8]) -> Result<Vec<Row>> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -220,7 +219,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
         #[test]
         fn a_damaged_file_never_panics(place: prop::sample::Index, junk: Vec<u8>) {
             let mut bytes = to_csv(&awkward()).unwrap();

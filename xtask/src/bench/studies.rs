@@ -16,9 +16,10 @@ use serde_json::Value;
 
 use super::args::Args;
 use super::binary::PROBE_LIMIT;
+use super::child;
+use super::grouping::groups;
 use super::launch::{Launch, Testbed, Transport};
 use super::row::{Row, Study};
-use super::{child, groups};
 use crate::tools::root;
 
 const PYTORCH_SCRIPT: &str = "xtask/src/bench/pytorch.py";

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use plotters::coord::ranged1d::{KeyPointHint, NoDefaultFormatting, Ranged, ValueFormatter};
 
-use crate::bench::html::{bytes, figure, seconds};
+use crate::bench::units::{bytes, figure, seconds};
 
 const MOST_TICKS: f64 = 8.0;
 /// The room beyond the outer ticks, as a share of the axis, so that no marker is cut.
@@ -142,12 +142,10 @@ impl ValueFormatter<f64> for Ticks {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
         #[test]
         fn an_axis_covers_its_data_with_few_ticks(powers in prop::collection::vec(-9.0..12.0, 1..5)) {
             let values = || powers.iter().map(|&power: &f64| 10_f64.powf(power));

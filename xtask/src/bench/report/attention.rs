@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::counted;
 use super::scaling::{self, Curve};
-use crate::bench::groups;
+use crate::bench::grouping::groups;
 use crate::bench::html::Page;
 use crate::bench::row::Row;
 

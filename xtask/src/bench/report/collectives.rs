@@ -4,10 +4,11 @@ use anyhow::Result;
 
 use super::{counted, fastest, series};
 use crate::bench::fit::AlphaBeta;
-use crate::bench::groups;
-use crate::bench::html::{Cells, Page, bytes, figure, percent, seconds, shown};
+use crate::bench::grouping::groups;
+use crate::bench::html::{Cells, Page};
 use crate::bench::plot::{Lines, Scale, Series};
 use crate::bench::row::Row;
+use crate::bench::units::{bytes, figure, percent, seconds, shown};
 
 pub(super) fn section(page: &mut Page, rows: &[&Row]) -> Result<()> {
     page.add("p", "In f32 and out of place. Sizes and bus bandwidth are those of nccl-tests.");

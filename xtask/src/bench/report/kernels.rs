@@ -3,10 +3,11 @@
 use anyhow::Result;
 
 use super::{counted, rate};
-use crate::bench::groups;
-use crate::bench::html::{Page, percent, seconds, shown, times};
+use crate::bench::grouping::groups;
+use crate::bench::html::Page;
 use crate::bench::plot::Bars;
 use crate::bench::row::{FLASH, Row};
+use crate::bench::units::{percent, seconds, shown, times};
 
 pub(super) fn section(page: &mut Page, rows: &[&Row]) -> Result<()> {
     page.add(

@@ -3,10 +3,11 @@
 use anyhow::Result;
 
 use super::{fastest, layout, median, series};
-use crate::bench::groups;
-use crate::bench::html::{Cells, Page, percent, seconds, shown};
+use crate::bench::grouping::groups;
+use crate::bench::html::{Cells, Page};
 use crate::bench::plot::{Lines, Scale, Series};
 use crate::bench::row::{Row, Study};
+use crate::bench::units::{percent, seconds, shown};
 
 pub(super) fn section(page: &mut Page, rows: &[Row]) -> Result<()> {
     let predicted: Vec<_> = rows.iter().filter(|row| row.fits() && error(row).is_some()).collect();

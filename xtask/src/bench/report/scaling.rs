@@ -4,10 +4,11 @@ use anyhow::Result;
 
 use super::{fastest, kernels, layout, rate, series};
 use crate::bench::fit::Amdahl;
-use crate::bench::groups;
-use crate::bench::html::{Page, figure, percent, seconds, shown, times};
+use crate::bench::grouping::groups;
+use crate::bench::html::Page;
 use crate::bench::plot::{Bars, Lines, Scale, Series};
 use crate::bench::row::{Row, Varies};
+use crate::bench::units::{figure, percent, seconds, shown, times};
 
 /// Rows that differ only in their ranks, or only in their threads.
 pub(super) struct Curve<'a> {

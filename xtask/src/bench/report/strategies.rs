@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::scaling::{self, Curve};
 use super::{counted, kernels};
-use crate::bench::groups;
+use crate::bench::grouping::groups;
 use crate::bench::html::Page;
 use crate::bench::plot::Bars;
 use crate::bench::row::{Row, Varies};
