@@ -1,5 +1,6 @@
 //! `cargo xtask release-check`: uses the last commit as a stranger would, outside the checkout.
 
+mod interface;
 mod packages;
 mod programs;
 
@@ -28,6 +29,8 @@ pub(crate) struct Args {
 
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Step {
+    /// Hold every library against the last release, with cargo-semver-checks
+    Interface,
     /// Run the programs of xtask/outside, which depend on single crates through a git URL
     Programs,
     /// Package the workspace, install the command from the packages, and generate
@@ -43,6 +46,7 @@ enum Step {
 pub(crate) fn run(tools: &Tools, args: &Args) -> Result<()> {
     let release = Release::of_last_commit(tools)?;
     steps::run(&args.only, |step| match step {
+        Step::Interface => interface::check(&release),
         Step::Programs => programs::run(&release),
         Step::Packages => release.install(&["--path", &packages::unpack(&release)?]),
         Step::Git => {

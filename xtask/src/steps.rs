@@ -22,8 +22,8 @@ pub(crate) fn run<S: ValueEnum + Copy + PartialEq>(
     for (step, outcome, seconds) in &outcomes {
         let step = step.get_name();
         match outcome {
-            Ok(()) => println!("  {step:<9}{seconds:>5} s  ok"),
-            Err(error) => println!("  {step:<9}{seconds:>5} s  FAILED: {error:#}"),
+            Ok(()) => println!("  {step:<10}{seconds:>5} s  ok"),
+            Err(error) => println!("  {step:<10}{seconds:>5} s  FAILED: {error:#}"),
         }
     }
     ensure!(outcomes.iter().all(|(_, outcome, _)| outcome.is_ok()), "a step failed");

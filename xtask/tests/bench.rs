@@ -141,6 +141,15 @@ fn markup_stays_text_and_the_rows_alone_give_the_report() {
 }
 
 #[test]
+fn the_rows_of_the_first_release_still_give_a_report() {
+    let (folder, rows) = (Folder::new(), Path::new(STAND_IN).with_file_name("released.csv"));
+    let mut command = Command::new(env!("CARGO_BIN_EXE_xtask"));
+    succeeds(command.args(["bench", "--from"]).arg(rows).arg("--out").arg(folder.path("out")));
+    let report = folder.text("out/report.html");
+    assert!(report.contains("<svg") && report.contains("d4b50f6"), "{report}");
+}
+
+#[test]
 fn a_point_that_fails_or_hangs_is_shown_and_the_sweep_goes_on() {
     let folder = Folder::new();
     let mut command = folder.xtask(&format!("{SMALL} --timeout 5"));

@@ -24,17 +24,31 @@ pub(super) struct Package {
     features: BTreeMap<String, IgnoredAny>,
     /// The registries that it is limited to.
     publish: Option<IgnoredAny>,
+    targets: Vec<Target>,
+}
+
+#[derive(Deserialize)]
+struct Target {
+    kind: Vec<String>,
 }
 
 impl Package {
     pub(super) fn published(release: &Release) -> Result<Vec<Self>> {
+        Self::published_in(release, &release.clone)
+    }
+
+    pub(super) fn published_in(release: &Release, checkout: &Path) -> Result<Vec<Self>> {
         #[derive(Deserialize)]
         struct Metadata {
             packages: Vec<Package>,
         }
-        let text = release.cargo(&release.clone, "metadata --format-version 1 --no-deps").read()?;
+        let text = release.cargo(checkout, "metadata --format-version 1 --no-deps").read()?;
         let Metadata { packages } = serde_json::from_str(&text)?;
         Ok(packages.into_iter().filter(|package| package.publish.is_none()).collect())
+    }
+
+    pub(super) fn is_library(&self) -> bool {
+        self.targets.iter().any(|target| target.kind == ["lib"])
     }
 
     /// Every subset of its features, as `--features` takes it.
