@@ -11,8 +11,8 @@ use headspan_tensor::{Block, Element, Slice};
 
 use crate::gpu::Gpu;
 use crate::group::{Group, Reduction, Region};
-use crate::library::{Api, Handle};
-use crate::session::Session;
+use crate::library::Api;
+use crate::session::{Communicator, Session};
 use crate::{StartError, bootstrap};
 
 /// One rank's end of a communicator between GPUs, with the host communicator `H` beside it.
@@ -31,7 +31,7 @@ pub struct NcclComm<H, D: Gpu = Cuda> {
 /// An NCCL communicator. Each takes seconds to make and much GPU memory, so a split that keeps all
 /// the ranks in their order shares its parent's.
 struct Link<D: Gpu> {
-    handle: Handle,
+    communicator: Communicator,
     session: Rc<Session<D>>,
 }
 
@@ -41,18 +41,18 @@ impl<D: Gpu> Link<D> {
             return Ok(None);
         }
         let id = bootstrap::share_id(host, session.api)?;
-        let handle = session.open(id, host.rank(), host.size())?;
-        Ok(Some(Rc::new(Self { handle, session: Rc::clone(session) })))
+        let communicator = session.open(id, host.rank(), host.size())?;
+        Ok(Some(Rc::new(Self { communicator, session: Rc::clone(session) })))
     }
 
     fn queue<P>(&self, call: &Call<P>, calls: impl FnOnce(&mut Group)) -> Result<()> {
-        self.session.queue((call.name(), self.handle), &self.session.device, calls)
+        self.session.queue(call.name(), &self.communicator, &self.session.device, Group::of(calls))
     }
 }
 
 impl<D: Gpu> Drop for Link<D> {
     fn drop(&mut self) {
-        self.session.close(self.handle);
+        self.session.close(&self.communicator);
     }
 }
 
@@ -345,7 +345,7 @@ impl<H: Comm, D: Gpu> Comm<D> for NcclComm<H, D> {
         let region = Region::of::<D, T>;
         copy_to_self(device, rank, transfers)?;
         side.follow(device)?;
-        self.session.queue((call.name(), link.handle), side, |group| {
+        let group = Group::of(|group| {
             for transfer in &*transfers {
                 match transfer {
                     Transfer::Send { data, to } if *to != rank => group.send(region(data), *to),
@@ -362,7 +362,8 @@ impl<H: Comm, D: Gpu> Comm<D> for NcclComm<H, D> {
                     _ => {}
                 }
             }
-        })?;
+        });
+        self.session.queue(call.name(), &link.communicator, side, group)?;
         // The GPU advances the transfers by itself.
         let result = catch_unwind(AssertUnwindSafe(|| call.outside(|| work(&|| ()))));
         // Even after a panic, later work must not meet the transfers in their buffers.

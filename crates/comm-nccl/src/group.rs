@@ -1,6 +1,7 @@
 //! NCCL's communication calls, on typed slices.
 
 use std::ffi::{c_int, c_void};
+use std::iter;
 use std::ops::Range;
 
 use headspan_comm::Op;
@@ -72,69 +73,85 @@ impl Reduction {
 ///
 /// Its callers have checked the lengths of the regions against each other, and the device keeps
 /// their memory until the stream is done. A call with nothing to move is left out on all its ranks.
-pub(crate) struct Group {
-    api: &'static Api,
-    handle: Handle,
-    stream: Stream,
-    /// The first failure.
-    status: Status,
+#[derive(Default)]
+pub(crate) struct Group(Vec<Call>);
+
+struct Call {
+    /// The other end of a transfer. A collective has none.
+    peer: Option<usize>,
+    make: Box<Make>,
 }
 
-/// Calls NCCL on a group's communicator and stream, unless `$input` is empty.
+type Make = dyn FnOnce(&Api, Handle, Stream) -> Status;
+
+/// Adds a call of NCCL to a group, unless `$input` is empty.
 macro_rules! call {
-    ($group:ident.$function:ident($input:ident $(, $argument:expr)*)) => {
-        if $input.len > 0 && matches!($group.status, SUCCESS | IN_PROGRESS) {
+    ($group:ident.$function:ident($input:ident $(, $argument:expr)*), $peer:expr) => {
+        if $input.len > 0 {
             // SAFETY: see `Group`.
-            $group.status = unsafe {
-                ($group.api.$function)($input.start, $($argument,)* $group.handle, $group.stream)
+            let make = move |api: &Api, handle, stream| unsafe {
+                (api.$function)($input.start, $($argument,)* handle, stream)
             };
+            $group.0.push(Call { peer: $peer, make: Box::new(make) });
         }
     };
 }
 
 impl Group {
-    pub(crate) fn run(
-        api: &'static Api,
-        handle: Handle,
-        stream: Stream,
-        calls: impl FnOnce(&mut Self),
-    ) -> Status {
-        // SAFETY: this thread ends the group below, whatever the calls return.
-        let status = unsafe { (api.group_start)() };
-        let mut group = Self { api, handle, stream, status };
+    pub(crate) fn of(calls: impl FnOnce(&mut Self)) -> Self {
+        let mut group = Self::default();
         calls(&mut group);
+        group
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn peers(&self) -> impl Iterator<Item = Option<usize>> {
+        self.0.iter().map(|call| call.peer)
+    }
+
+    /// Makes the calls, up to the first that fails.
+    pub(crate) fn run(self, api: &Api, handle: Handle, stream: Stream) -> Status {
+        // SAFETY: this thread ends the group below, whatever the calls return.
+        let started = unsafe { (api.group_start)() };
+        let made = self.0.into_iter().map(|call| (call.make)(api, handle, stream));
+        let failure = iter::once(started)
+            .chain(made)
+            .find(|&status| !matches!(status, SUCCESS | IN_PROGRESS));
         // SAFETY: as above.
-        let status = unsafe { (api.group_end)() };
-        if matches!(group.status, SUCCESS | IN_PROGRESS) { status } else { group.status }
+        let ended = unsafe { (api.group_end)() };
+        failure.unwrap_or(ended)
     }
 
     /// `input` is read only on the root.
     pub(crate) fn broadcast(&mut self, input: Region, output: Region, root: usize) {
-        call!(self.broadcast(input, output.start, input.bytes(), BYTES, root as c_int));
+        call!(self.broadcast(input, output.start, input.bytes(), BYTES, root as c_int), None);
     }
 
     pub(crate) fn all_gather(&mut self, part: Region, whole: Region) {
-        call!(self.all_gather(part, whole.start, part.bytes(), BYTES));
+        call!(self.all_gather(part, whole.start, part.bytes(), BYTES), None);
     }
 
     /// `output` is written only on the root.
     pub(crate) fn reduce(&mut self, input: Region, output: Region, how: Reduction, root: usize) {
-        call!(self.reduce(input, output.start, input.len, how.0, how.1, root as c_int));
+        call!(self.reduce(input, output.start, input.len, how.0, how.1, root as c_int), None);
     }
 
     pub(crate) fn all_reduce(&mut self, input: Region, output: Region, how: Reduction) {
-        call!(self.all_reduce(input, output.start, input.len, how.0, how.1));
+        call!(self.all_reduce(input, output.start, input.len, how.0, how.1), None);
     }
 
     pub(crate) fn reduce_scatter(&mut self, whole: Region, part: Region, how: Reduction) {
-        call!(self.reduce_scatter(whole, part.start, part.len, how.0, how.1));
+        call!(self.reduce_scatter(whole, part.start, part.len, how.0, how.1), None);
     }
 
     pub(crate) fn send(&mut self, data: Region, to: usize) {
-        call!(self.send(data, data.bytes(), BYTES, to as c_int));
+        call!(self.send(data, data.bytes(), BYTES, to as c_int), Some(to));
     }
 
     pub(crate) fn receive(&mut self, data: Region, from: usize) {
-        call!(self.receive(data, data.bytes(), BYTES, from as c_int));
+        call!(self.receive(data, data.bytes(), BYTES, from as c_int), Some(from));
     }
 }

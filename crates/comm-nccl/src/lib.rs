@@ -6,9 +6,11 @@ mod error;
 mod gpu;
 mod group;
 mod library;
+mod meeting;
 mod session;
 #[cfg(test)]
 mod tests;
+mod watchdog;
 
 pub use bootstrap::open_gpu;
 pub use comm::NcclComm;

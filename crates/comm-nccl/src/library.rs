@@ -111,6 +111,7 @@ functions! {
     unique_id = ncclGetUniqueId(*mut UniqueId) -> Status;
     init = ncclCommInitRankConfig(*mut Handle, c_int, UniqueId, c_int, *mut Config) -> Status;
     state = ncclCommGetAsyncError(Handle, *mut Status) -> Status;
+    count = ncclCommCount(Handle, *mut c_int) -> Status;
     finalize = ncclCommFinalize(Handle) -> Status;
     destroy = ncclCommDestroy(Handle) -> Status;
     abort = ncclCommAbort(Handle) -> Status;

@@ -13,7 +13,7 @@ use headspan_comm::{Comm, Error, Op, conformance};
 use headspan_comm_shm::{ShmComm, run};
 use headspan_tensor::{Device, Error as DeviceError};
 
-use self::stand_in::{FakeGpu, NCCL, REMOTE_ERROR};
+use self::stand_in::{FakeGpu, NCCL, Peers, REMOTE_ERROR};
 use crate::bootstrap::{agree_to_start, open_with};
 use crate::library::{Api, Config, Status, UniqueId};
 use crate::{NcclComm, StartError, Version};
@@ -85,6 +85,34 @@ fn only_a_split_that_changes_the_ranks_makes_a_communicator() {
 }
 
 #[test]
+fn a_call_may_follow_one_on_another_communicator() {
+    for (outcome, _) in on_ranks(2, PATIENT, |comm, _| {
+        sum(&comm)?;
+        let other = comm.split(0, 1 - comm.rank())?;
+        sum(&other)?;
+        comm.broadcast::<u8>(&mut [][..], 0)?;
+        sum(&comm)
+    }) {
+        assert_eq!(outcome, Ok(()));
+    }
+}
+
+#[test]
+fn no_thread_allocates_while_a_call_is_half_launched() {
+    let peers = Arc::<Peers>::default();
+    for (outcome, _) in on_ranks(2, PATIENT, |comm, gpu| -> headspan_comm::Result<()> {
+        gpu.controls.peers.get_or_init(|| Arc::clone(&peers));
+        // Rank 1 is late to allocate before the call, and rank 0 early to allocate after it.
+        std::thread::sleep(Duration::from_millis(200 * comm.rank() as u64));
+        let mut data = gpu.zeros::<u8>(1)?;
+        comm.broadcast::<u8>(&mut data, 0)?;
+        Ok(gpu.zeros::<u8>(1).map(drop)?)
+    }) {
+        assert_eq!(outcome, Ok(()));
+    }
+}
+
+#[test]
 fn a_rank_that_never_calls_ends_the_others_at_the_deadline() {
     let results =
         on_ranks(3, BRIEF, |comm, _| (comm.rank() != 1).then(|| [sum(&comm), comm.wait()]));
@@ -101,7 +129,7 @@ fn a_kernel_that_never_ends_is_aborted_wherever_the_rank_waits() {
         gpu.controls.is_jammed.store(true, SeqCst);
         sum(&comm).unwrap();
         if comm.rank() == 1 {
-            // This has no deadline, so only the watchdog can end it.
+            // This has no deadline and keeps other threads out of the driver.
             gpu.synchronize().unwrap();
         }
         comm.wait().unwrap_err().to_string()

@@ -2,18 +2,22 @@
 //!
 //! It follows NCCL's documented rules for a non-blocking communicator, and answers a call that
 //! breaks one with `ncclInvalidUsage`. Data moves only while the communicator's state is polled.
+//!
+//! It also has three hazards of the real thing, each where it is named: an [unfinished
+//! job](UNFINISHED), the [driver's lock](Controls::holds_driver), and [peer access](Peers).
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, VecDeque};
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
-use std::sync::{Arc, LazyLock, Mutex};
-use std::{ptr, slice};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+use std::{ptr, slice, thread};
 
 use headspan_comm::Op;
 use headspan_comm::transport::{accumulate, finish};
-use headspan_tensor::{Block, Cpu, DType, Device, Element, Result};
+use headspan_tensor::{Block, Cpu, DType, Device, Element, Error, Result};
 
 use crate::gpu::Gpu;
 use crate::library::{Api, Config, Handle, IN_PROGRESS, SUCCESS, Status, Stream, UniqueId};
@@ -30,6 +34,31 @@ pub(super) struct Controls {
     pub(super) error: AtomicI32,
     /// `init`, `finalize`, `destroy` and `abort`, as they were called.
     pub(super) events: Mutex<Vec<&'static str>>,
+    /// The rank waits for its stream inside the driver, which answers no other thread meanwhile.
+    holds_driver: AtomicBool,
+    /// The GPUs that it is mapped into.
+    pub(super) peers: OnceLock<Arc<Peers>>,
+}
+
+/// The groups that each of two GPUs of one process has launched. An allocation waits for both GPUs
+/// and holds up their launches, so it never ends while the counts differ.
+#[derive(Default)]
+pub(super) struct Peers(Mutex<[usize; 2]>);
+
+/// Fails where the real thing would hang.
+fn wait_while(is_set: &AtomicBool) -> Result<()> {
+    let start = Instant::now();
+    while is_set.load(SeqCst) {
+        if start.elapsed() > Duration::from_secs(30) {
+            return Err(deadlock());
+        }
+        thread::sleep(Duration::from_millis(5));
+    }
+    Ok(())
+}
+
+fn deadlock() -> Error {
+    Error::Unavailable { reason: "this would never end".into() }
 }
 
 #[derive(Clone)]
@@ -43,7 +72,10 @@ impl Device for FakeGpu {
     type Buffer<T: Element> = Vec<T>;
 
     fn zeros<T: Element>(&self, len: usize) -> Result<Vec<T>> {
-        Ok(vec![T::default(); len])
+        match self.controls.peers.get().map(|peers| *peers.0.lock().unwrap()) {
+            Some([first, second]) if first != second => Err(deadlock()),
+            _ => Ok(vec![T::default(); len]),
+        }
     }
 
     fn upload<T: Element>(&self, from: &[T], to: &mut [T]) -> Result<()> {
@@ -59,10 +91,10 @@ impl Device for FakeGpu {
     }
 
     fn synchronize(&self) -> Result<()> {
-        while self.controls.is_jammed.load(SeqCst) {
-            std::thread::sleep(std::time::Duration::from_millis(5));
-        }
-        Ok(())
+        self.controls.holds_driver.store(true, SeqCst);
+        let outcome = wait_while(&self.controls.is_jammed);
+        self.controls.holds_driver.store(false, SeqCst);
+        outcome
     }
 
     fn step<E>(&self, _: Option<u64>, work: impl FnOnce() -> Result<(), E>) -> Result<(), E> {
@@ -99,6 +131,7 @@ impl Gpu for FakeGpu {
     }
 
     fn has_passed(mark: &Self::Mark) -> Result<bool> {
+        wait_while(&mark.holds_driver)?;
         Ok(!mark.is_jammed.load(SeqCst))
     }
 
@@ -218,11 +251,28 @@ fn size(count: usize, dtype: c_int) -> usize {
 thread_local! {
     /// The communicators of the open group, if there is one.
     static GROUP: RefCell<Option<Vec<Handle>>> = const { RefCell::new(None) };
+    /// The communicator of this thread's last job in the background, until a call on it other than
+    /// a poll. Before NCCL 2.26.2, a call on any other communicator crashes meanwhile.
+    static UNFINISHED: Cell<Option<Handle>> = const { Cell::new(None) };
+}
+
+/// Whether a call on `handle` is safe from the last job, which it then finishes.
+fn finishes_job(handle: Handle) -> bool {
+    UNFINISHED.take().is_none_or(|last| last == handle)
+}
+
+extern "C" fn count(handle: Handle, count: *mut c_int) -> Status {
+    with_rank(handle, |rank| {
+        // SAFETY: the caller gives room for it.
+        unsafe { count.write(rank.size as c_int) };
+        if !rank.is_busy && finishes_job(handle) { SUCCESS } else { INVALID_USAGE }
+    })
 }
 
 fn enqueue(handle: Handle, work: impl FnOnce(&mut Rank)) -> Status {
     with_rank(handle, |rank| {
         if rank.is_busy
+            || !finishes_job(handle)
             || GROUP.with_borrow_mut(|group| group.as_mut().map(|all| all.push(handle))).is_none()
         {
             return INVALID_USAGE;
@@ -275,6 +325,9 @@ extern "C" fn init(
     let (Some(controls), 0) = (SELECTED.take(), unsafe { (*config).blocking }) else {
         return INVALID_USAGE;
     };
+    if UNFINISHED.take().is_some() {
+        return INVALID_USAGE;
+    }
     controls.events.lock().unwrap().push("init");
     let (rank, size, expected) = (rank as usize, size as usize, VecDeque::new());
     let mut rank = Rank { id, rank, size, expected, is_busy: true, controls };
@@ -316,12 +369,19 @@ extern "C" fn group_start() -> Status {
     SUCCESS
 }
 
+/// An empty group meets an unfinished job too, so it is refused.
 extern "C" fn group_end() -> Status {
-    let start = |rank: &mut Rank| {
+    let Some(&handle) = GROUP.take().unwrap_or_default().first() else { return INVALID_USAGE };
+    UNFINISHED.set(Some(handle));
+    with_rank(handle, |rank| {
+        if let Some(peers) = rank.controls.peers.get() {
+            // One launch is slower than the other.
+            thread::sleep(Duration::from_millis(100 * rank.rank as u64));
+            peers.0.lock().unwrap()[rank.rank] += 1;
+        }
         rank.is_busy = true;
         IN_PROGRESS
-    };
-    GROUP.take().unwrap_or_default().first().map_or(SUCCESS, |&handle| with_rank(handle, start))
+    })
 }
 
 type From = *const c_void;
@@ -427,6 +487,7 @@ pub(super) const NCCL: Api = Api {
     unique_id,
     init,
     state,
+    count,
     finalize,
     destroy,
     abort,
