@@ -7,8 +7,8 @@ use headspan_tensor::{Block, DType, Device, Error as DeviceError};
 use crate::CudaPlan;
 use crate::arguments::{Operand, Slab, Source};
 
-/// A sequence's room is a multiple of this many tokens. Each growth costs a copy and the recorded
-/// graphs, so it also adds half of what there was.
+/// A sequence's room is a multiple of this many tokens. Each growth costs a copy, so it also adds
+/// half of what there was.
 const GRAIN: usize = 512;
 
 /// A KV cache in GPU memory. A sequence's keys lie in one allocation, as TMA needs, and so do its
@@ -79,7 +79,9 @@ impl CudaCache {
                 let block = Block { rows: layers, width, from_stride, to_stride };
                 self.device.copy::<u8>(&old.parts[index], &mut part, block)?;
             }
-            Ok::<_, DeviceError>(part)
+            // SAFETY: kernels find a slab through the plan's table, which `reserve` fills before
+            // each step. Only a prefill takes its address, and has it in its key.
+            Ok::<_, DeviceError>(unsafe { part.outside_graphs() })
         };
         Ok(Held { keys, capacity, parts: [part(0, heads.key_dim)?, part(1, heads.value_dim)?] })
     }

@@ -121,6 +121,9 @@ mod needs_nvrtc {
         let context = format!("{variant:?} at {capability}:\n{log}");
         assert!(log.contains(&format!("entry function '{name}'")), "{context}");
         assert!(!log.contains("warning") && !log.contains("C75"), "{context}");
+        // With any other number, `setmaxnreg` would wait for ever for registers that are not there.
+        let is_hopper = matches!(variant, Variant::Hopper(_));
+        assert!(!is_hopper || log.contains("Used 168 registers"), "{context}");
         let mut frames = log.lines().filter(|line| line.contains("spill")).peekable();
         assert!(frames.peek().is_some(), "{context}");
         let clean = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads";

@@ -107,6 +107,7 @@ impl Kernel {
         if launch.grid.contains(&0) {
             return Ok(());
         }
+        tracing::trace!(kernel = self.entry, "launch");
         let mut pointers = [null_mut::<c_void>(); MOST_ARGUMENTS];
         for (pointer, &argument) in pointers.iter_mut().zip(arguments) {
             *pointer = ptr::from_ref(argument).cast_mut().cast();

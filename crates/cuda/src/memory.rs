@@ -78,12 +78,20 @@ pub struct CudaBuffer<T> {
     address: CUdeviceptr,
     len: usize,
     device: Cuda,
+    /// Whether dropping it discards the thread's graphs.
+    is_in_graphs: bool,
     element: PhantomData<T>,
 }
 
 impl<T: Element> CudaBuffer<T> {
     pub(crate) fn zeros(device: &Cuda, len: usize) -> Result<Self> {
-        let at = |address| Self { address, len, device: device.clone(), element: PhantomData };
+        let at = |address| Self {
+            address,
+            len,
+            device: device.clone(),
+            is_in_graphs: true,
+            element: PhantomData,
+        };
         if len == 0 {
             return Ok(at(NOWHERE));
         }
@@ -93,6 +101,19 @@ impl<T: Element> CudaBuffer<T> {
         // SAFETY: these bytes have just been allocated.
         check("clear memory", unsafe { sys::cuMemsetD8Async(buffer.address, 0, bytes, stream) })?;
         Ok(buffer)
+    }
+
+    /// Keeps this thread's recorded graphs when the buffer is dropped. Dropping any other discards
+    /// them all, since they may hold its address.
+    ///
+    /// # Safety
+    ///
+    /// No step that would use the buffer may be replayed after it is dropped. That holds if steps
+    /// read its address from a table that is kept up to date, or have it in their key.
+    #[must_use]
+    pub unsafe fn outside_graphs(mut self) -> Self {
+        self.is_in_graphs = false;
+        self
     }
 }
 
@@ -137,7 +158,9 @@ impl<T> Drop for CudaBuffer<T> {
     fn drop(&mut self) {
         if self.len > 0 {
             self.device.0.retired.borrow_mut().push(self.address);
-            note_freed_buffer();
+            if self.is_in_graphs {
+                note_freed_buffer();
+            }
         }
     }
 }

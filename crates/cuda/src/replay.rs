@@ -6,6 +6,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::ptr::null_mut;
+use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 
 use cudarc::driver::sys;
 use headspan_tensor::{Error, Result};
@@ -13,12 +14,42 @@ use headspan_tensor::{Error, Result};
 use crate::Cuda;
 use crate::driver::check;
 
-/// Keys remembered. A batch that shrinks as its sequences end has one key for each size.
-const MOST_KEYS: usize = 32;
+/// Keys remembered. A server's batch grows and shrinks, and has one key for each size.
+const MOST_KEYS: usize = 128;
 
 thread_local! {
     /// Counts the buffers dropped. A graph of any stream on this thread may hold the address of one.
     static FREED: Cell<u64> = const { Cell::new(0) };
+    /// Whether this thread holds `RECORDERS`.
+    static IS_RECORDER: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Shared by the threads that are recording a graph.
+static RECORDERS: RwLock<()> = RwLock::new(());
+
+/// Runs `work`, which waits for a whole GPU and so would ruin any thread's recording on it, between
+/// recordings. If this thread is in the middle of one, `work` is left undone.
+pub(crate) fn between_recordings(work: impl FnOnce()) {
+    if !IS_RECORDER.get() {
+        let _alone = RECORDERS.write().unwrap_or_else(PoisonError::into_inner);
+        work();
+    }
+}
+
+/// A thread's hold on `RECORDERS`. A recording inside another has none of its own.
+struct Recorder(Option<RwLockReadGuard<'static, ()>>);
+
+impl Recorder {
+    fn new() -> Self {
+        let hold = || RECORDERS.read().unwrap_or_else(PoisonError::into_inner);
+        Self((!IS_RECORDER.replace(true)).then(hold))
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        IS_RECORDER.set(self.0.is_none());
+    }
 }
 
 pub(crate) fn note_freed_buffer() {
@@ -94,7 +125,8 @@ impl Cuda {
                 recording.finish()?
             }
         };
-        // SAFETY: no buffer has been freed since the graph was recorded.
+        tracing::trace!(graph = key, "launch");
+        // SAFETY: no buffer that the graph may point to has been freed since it was recorded.
         check("launch a graph", unsafe { sys::cuGraphLaunch(graph.0, stream) })?;
         replays.put(key, Some(graph));
         Ok(())
@@ -114,16 +146,18 @@ impl Drop for Graph {
 struct Recording<'a> {
     replays: &'a Replays,
     stream: sys::CUstream,
+    _recorder: Recorder,
 }
 
 impl<'a> Recording<'a> {
     fn begin(replays: &'a Replays, stream: sys::CUstream) -> Result<Self> {
         // Other ranks of this process must stay free to allocate.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        let _recorder = Recorder::new();
         // SAFETY: the stream is alive, and is not the default one.
         check("start a graph", unsafe { sys::cuStreamBeginCapture_v2(stream, mode) })?;
         replays.recording.set(true);
-        Ok(Self { replays, stream })
+        Ok(Self { replays, stream, _recorder })
     }
 
     fn finish(self) -> Result<Graph> {
@@ -167,11 +201,11 @@ mod tests {
         (0..MOST_KEYS as u64).for_each(|key| replays.put(key, None));
         assert!(replays.take(0).is_some());
         replays.put(0, None);
-        replays.put(100, None);
+        replays.put(1000, None);
         assert!(replays.take(1).is_none() && replays.take(0).is_some());
 
         note_freed_buffer();
         replays.put(7, None);
-        assert!(replays.take(100).is_none() && replays.take(7).is_some());
+        assert!(replays.take(1000).is_none() && replays.take(7).is_some());
     }
 }

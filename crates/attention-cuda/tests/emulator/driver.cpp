@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <chrono>
 #include <cstring>
 #include <filesystem>
@@ -33,12 +34,12 @@ using Graph = std::vector<std::function<void()>>;
 using Time = std::chrono::steady_clock::time_point;
 using u64 = unsigned long long;
 
-enum Status { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_FOUND = 500, CAPTURE_UNSUPPORTED = 900 };
+enum Status { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_FOUND = 500, CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED = 901 };
 // So few that small problems take several rounds of a work list, and enough that they split their keys.
 constexpr int MULTIPROCESSORS = 12;
 constexpr size_t MEMORY = size_t(1) << 32, MOST_SHARED = 227 << 10;
 
-struct Stream { Graph* recording; };
+struct Stream { Graph* recording; int device_waits_before; };
 struct Function { const Entry* entry; unsigned shared_limit; };
 struct Program { string name; std::map<string, string> files; string folder; };
 struct Copy2d {
@@ -49,6 +50,8 @@ struct Copy2d {
 std::mutex gpu;
 std::map<char*, std::pair<char*, size_t>> mappings;
 thread_local void* current_context;
+// A wait for the whole device ruins every recording that is under way, on any thread.
+std::atomic<int> device_waits;
 
 Status queue(Stream* stream, std::function<void()> work) {
   if (stream && stream->recording) return stream->recording->push_back(work), SUCCESS;
@@ -81,8 +84,11 @@ int cuStreamCreate(Stream** stream, unsigned) { return give(stream, new Stream()
 int cuStreamDestroy_v2(Stream* stream) { return delete stream, SUCCESS; }
 int cuStreamQuery(Stream* stream) { return unless_recording(stream); }
 int cuStreamSynchronize(Stream* stream) { return unless_recording(stream); }
-int cuStreamBeginCapture_v2(Stream* stream, int) { return give(&stream->recording, new Graph()); }
-int cuStreamEndCapture(Stream* stream, Graph** graph) { return give(graph, std::exchange(stream->recording, nullptr)); }
+int cuStreamBeginCapture_v2(Stream* stream, int) { return give(stream, Stream{new Graph(), device_waits}); }
+int cuStreamEndCapture(Stream* stream, Graph** graph) {
+  *graph = std::exchange(stream->recording, nullptr);
+  return stream->device_waits_before == device_waits ? SUCCESS : CAPTURE_INVALIDATED;
+}
 int cuGraphInstantiateWithFlags(Graph** copy, Graph* graph, u64) { return give(copy, new Graph(*graph)); }
 int cuGraphDestroy(Graph* graph) { return delete graph, SUCCESS; }
 int cuGraphExecDestroy(Graph* graph) { return delete graph, SUCCESS; }

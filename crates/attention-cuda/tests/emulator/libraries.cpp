@@ -98,13 +98,21 @@ struct Communicator {
   }
 };
 
+// As in NCCL before 2.26.2, a thread's last job stays with it until a call other than a poll on that communicator.
+thread_local Communicator *grouped, *unfinished;
+void enter(Communicator* comm) {
+  if (unfinished && unfinished != comm) emulator::fail("NCCL would crash on the unfinished job of another communicator");
+  unfinished = nullptr;
+}
+Communicator* join(Communicator* comm) { return enter(comm), grouped = comm; }
+
 }  // namespace
 
 extern "C" {
 
 int cublasGetProperty(int which, int* value) { return give(value, which ? 0 : 13); }
 int cublasCreate_v2(Blas** handle) { return give(handle, new Blas()); }
-int cublasDestroy_v2(Blas* handle) { return delete handle, SUCCESS; }
+int cublasDestroy_v2(Blas* handle) { return ++device_waits, delete handle, SUCCESS; }
 int cublasSetStream_v2(Blas* handle, Stream* stream) { return give(&handle->stream, stream); }
 int cublasSetWorkspace_v2(Blas*, void* workspace, size_t) { return u64(workspace) % 256 ? 7 : 0; }
 // Only C = Aᵀ B, in f32, of f32 (0) or bf16 (14).
@@ -124,36 +132,41 @@ const char* ncclGetLastError(Communicator*) { return ""; }
 // A folder in the working directory.
 int ncclGetUniqueId(UniqueId* id) { return !mkdtemp(strcpy(id->folder, "nccl-XXXXXX")); }
 int ncclCommInitRankConfig(Communicator** comm, int size, UniqueId id, int rank, void*) {
+  enter(nullptr);
   return *comm = new Communicator{id.folder, rank, size, {}, {}}, IN_PROGRESS;
 }
 int ncclCommGetAsyncError(Communicator* comm, int* state) { return give(state, comm->progress()); }
-int ncclCommFinalize(Communicator*) { return IN_PROGRESS; }
+int ncclCommCount(Communicator* comm, int* count) { return enter(comm), give(count, comm->size); }
+int ncclCommFinalize(Communicator* comm) { return enter(comm), IN_PROGRESS; }
 int ncclCommDestroy(Communicator* comm) { return delete comm, SUCCESS; }
 int ncclCommAbort(Communicator* comm) { return delete comm, SUCCESS; }
 int ncclGroupStart() { return SUCCESS; }
-int ncclGroupEnd() { return IN_PROGRESS; }
+int ncclGroupEnd() {
+  if (!grouped) return enter(nullptr), SUCCESS;
+  return unfinished = std::exchange(grouped, nullptr), IN_PROGRESS;
+}
 
 int ncclSend(const char* from, size_t count, int type, int peer, Communicator* comm, Stream*) {
-  return comm->post('p', peer, from, count * SIZES[type]);
+  return join(comm)->post('p', peer, from, count * SIZES[type]);
 }
 int ncclRecv(char* to, size_t count, int type, int peer, Communicator* comm, Stream*) {
-  return comm->expect('p', peer, peer + 1, to, count * SIZES[type]);
+  return join(comm)->expect('p', peer, peer + 1, to, count * SIZES[type]);
 }
 int ncclBroadcast(const char* from, char* to, size_t count, int type, int root, Communicator* comm, Stream*) {
   for (int peer = 0; peer < comm->size && comm->rank == root; ++peer) comm->post('c', peer, from, count * SIZES[type]);
-  return comm->expect('c', root, root + 1, to, count * SIZES[type]);
+  return join(comm)->expect('c', root, root + 1, to, count * SIZES[type]);
 }
 int ncclAllGather(const char* from, char* to, size_t count, int type, Communicator* comm, Stream* stream) {
   for (int root = 0; root < comm->size; ++root) ncclBroadcast(from, to + root * count * SIZES[type], count, type, root, comm, stream);
   return SUCCESS;
 }
 int ncclReduce(const char* from, char* to, size_t count, int type, int op, int root, Communicator* comm, Stream*) {
-  return comm->reduce(from, to, count * SIZES[type], 0, type, op, root, root + 1);
+  return join(comm)->reduce(from, to, count * SIZES[type], 0, type, op, root, root + 1);
 }
 int ncclAllReduce(const char* from, char* to, size_t count, int type, int op, Communicator* comm, Stream*) {
-  return comm->reduce(from, to, count * SIZES[type], 0, type, op, 0, comm->size);
+  return join(comm)->reduce(from, to, count * SIZES[type], 0, type, op, 0, comm->size);
 }
 int ncclReduceScatter(const char* from, char* to, size_t count, int type, int op, Communicator* comm, Stream*) {
-  return comm->reduce(from, to, count * SIZES[type], count * SIZES[type], type, op, 0, comm->size);
+  return join(comm)->reduce(from, to, count * SIZES[type], count * SIZES[type], type, op, 0, comm->size);
 }
 }

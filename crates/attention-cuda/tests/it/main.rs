@@ -10,6 +10,7 @@ mod needs_gpu {
     mod cases;
     mod device;
     mod laws;
+    mod refusals;
     mod tensors;
 }
 mod large;

@@ -11,6 +11,18 @@ pub(crate) fn gpu() -> Cuda {
     Cuda::new(0).unwrap()
 }
 
+/// Whether to try this rung. `test-gpu` names one at a time, so that none hides another.
+fn is_chosen(rung: Rung) -> bool {
+    std::env::var("HEADSPAN_TEST_KERNEL").ok().is_none_or(|name| name == rung.name())
+}
+
+/// Tells `test-gpu` that the test does not apply, unless one of `rungs` is chosen.
+pub(crate) fn skip_unless_chosen(rungs: impl IntoIterator<Item = Rung>) {
+    if !rungs.into_iter().any(is_chosen) {
+        std::process::exit(77);
+    }
+}
+
 /// A kernel held to each rung that the card has. Decode comes first anyway, so its kernel is left
 /// free, and takes the batches that mix rungs.
 pub(crate) fn rungs() -> impl Iterator<Item = (Rung, CudaAttention)> {
@@ -20,7 +32,9 @@ pub(crate) fn rungs() -> impl Iterator<Item = (Rung, CudaAttention)> {
         (Rung::Decode, free) => (rung, free),
         (_, free) => (rung, free.with_rung(rung).unwrap()),
     };
-    Rung::ALL.iter().copied().filter(move |rung| rung.runs_on(capability)).map(held)
+    let present = Rung::ALL.iter().copied().filter(move |rung| rung.runs_on(capability));
+    skip_unless_chosen(present.clone());
+    present.filter(|&rung| is_chosen(rung)).map(held)
 }
 
 /// Values of unit variance.

@@ -11,6 +11,7 @@ use cudarc::cublas::sys::{
 use headspan_tensor::{DType, Device, Element, Error, Result, Slice};
 
 use crate::driver::recent_enough;
+use crate::replay::between_recordings;
 use crate::{Cuda, CudaBuffer, CudaSlice};
 
 /// What NVIDIA recommends for Hopper. With a workspace of our own, a product allocates nothing, so
@@ -138,8 +139,10 @@ impl Blas {
 impl Drop for Blas {
     fn drop(&mut self) {
         if self.device.bind().is_ok() {
-            // SAFETY: this is the only handle, and the call waits for its work.
-            unsafe { sys::cublasDestroy_v2(self.handle) };
+            between_recordings(|| {
+                // SAFETY: this is the only handle, and the call waits for all work on the GPU.
+                unsafe { sys::cublasDestroy_v2(self.handle) };
+            });
         }
     }
 }

@@ -6,12 +6,14 @@ mod emulator;
 #[cfg(feature = "mpi")]
 #[path = "../../../launch/examples/nccl_all_reduce.rs"]
 mod example;
+mod launches;
 
 mod needs_gpu {
     mod model;
     #[cfg(feature = "mpi")]
     mod needs_mpi;
     mod ops;
+    mod wide;
 }
 
 /// The largest difference. NaN fails.

@@ -127,7 +127,28 @@ fn decode_by_replay_gives_the_bits_of_decode_without_it_while_the_cache_grows() 
             (results, driver.calls)
         });
         assert!(direct.0 == replayed.0, "{dtype}");
-        // The prompt, then a run and a recording both before and after the cache has moved.
-        assert_eq!((direct.1, replayed.1), (13, 5));
+        // The prompt, a run and a recording, which outlives the cache's move.
+        assert_eq!((direct.1, replayed.1), (13, 3));
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_graph_outlives_the_sequences_that_come_and_go_in_its_batch() {
+    let [direct, replayed] = [false, true].map(|replay| {
+        let mut driver =
+            Driver { replay, ..Driver::new(CudaAttention::new(gpu()).unwrap(), DType::Bf16) };
+        let mut results = Vec::new();
+        for turn in 0..12 {
+            let (guest, token) = (1 + turn / 3, turn % 3);
+            let new = [(0, turn..turn + 1), (guest, token..token + 1)];
+            results.push(driver.step(&new, 1.0, whole).unwrap());
+            if token == 2 {
+                driver.kernel.truncate(&mut driver.cache, guest, 0);
+            }
+        }
+        (results, driver.calls)
+    });
+    assert!(direct.0 == replayed.0);
+    assert_eq!((direct.1, replayed.1), (12, 2));
 }

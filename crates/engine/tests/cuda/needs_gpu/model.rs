@@ -90,8 +90,11 @@ pub(super) fn on_gpus(ranks: usize, comm: CommKind, work: fn(&Gpu)) {
     Ranks::run(&options, job).unwrap();
 }
 
-pub(super) fn conforms_and_runs_every_strategy(gpu: &Gpu) {
+pub(super) fn conforms(gpu: &Gpu) {
     conformance::run(&gpu.comm, &gpu.device).unwrap();
+}
+
+pub(super) fn runs_every_strategy(gpu: &Gpu) {
     let fixture = Fixture::open("qwen3-16-heads");
     for strategy in [Strategy::Headwise, Strategy::Sequence, Strategy::Hybrid, Strategy::Data] {
         let logits = fixture.run(gpu, strategy, EXACT, 4);
@@ -133,8 +136,16 @@ fn replay_gives_the_bits_of_decoding_without_it() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn threads_that_share_a_gpu_run_over_the_staging_adapter() {
+fn threads_that_share_a_gpu_conform() {
     for ranks in [3, 4] {
-        on_gpus(ranks, CommKind::Shm, conforms_and_runs_every_strategy);
+        on_gpus(ranks, CommKind::Shm, conforms);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn threads_that_share_a_gpu_run_every_strategy() {
+    for ranks in [3, 4] {
+        on_gpus(ranks, CommKind::Shm, runs_every_strategy);
     }
 }

@@ -10,7 +10,7 @@ use headspan_engine::launch::{
 };
 use headspan_tensor::Device;
 
-use super::model::{conforms_and_runs_every_strategy, on_gpus};
+use super::model::{conforms, on_gpus, runs_every_strategy};
 
 /// Under another host name for each rank, NCCL lets them share a GPU, and joins them by sockets.
 const AS_HOSTS: &str = r#"NCCL_HOSTID=rank$OMPI_COMM_WORLD_RANK exec "$@""#;
@@ -23,7 +23,9 @@ fn job(ranks: usize, rank: impl FnOnce()) -> (bool, String) {
         std::process::exit(0);
     }
     let output = Command::new("timeout")
-        .args(["600", "mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"])
+        // In this process's group, so that whatever ends the test ends its ranks.
+        .args(["--foreground", "600"])
+        .args(["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"])
         .args(["-n", &ranks.to_string(), "sh", "-c", AS_HOSTS, "sh"])
         .arg(env::current_exe().unwrap())
         .args(["--ignored", "--nocapture", "--exact", thread::current().name().unwrap()])
@@ -46,16 +48,30 @@ fn succeeds(ranks: usize, rank: impl FnOnce()) {
 
 #[test]
 #[ignore = "needs a GPU and MPI"]
-fn nccl_conforms_and_runs_every_strategy() {
+fn nccl_conforms() {
     for ranks in 2..=4 {
-        succeeds(ranks, || on_gpus(1, CommKind::Nccl, conforms_and_runs_every_strategy));
+        succeeds(ranks, || on_gpus(1, CommKind::Nccl, conforms));
     }
 }
 
 #[test]
 #[ignore = "needs a GPU and MPI"]
-fn staging_over_mpi_conforms_and_runs_every_strategy() {
-    succeeds(2, || on_gpus(1, CommKind::Mpi, conforms_and_runs_every_strategy));
+fn nccl_runs_every_strategy() {
+    for ranks in 2..=4 {
+        succeeds(ranks, || on_gpus(1, CommKind::Nccl, runs_every_strategy));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU and MPI"]
+fn staging_over_mpi_conforms() {
+    succeeds(2, || on_gpus(1, CommKind::Mpi, conforms));
+}
+
+#[test]
+#[ignore = "needs a GPU and MPI"]
+fn staging_over_mpi_runs_every_strategy() {
+    succeeds(2, || on_gpus(1, CommKind::Mpi, runs_every_strategy));
 }
 
 #[test]

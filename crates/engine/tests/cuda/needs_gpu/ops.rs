@@ -1,8 +1,12 @@
 //! `CudaOps` against `CpuOps`. Outputs start as NaN.
 
+use std::sync::Barrier;
+use std::thread;
+use std::time::Duration;
+
 use headspan_cuda::{Cuda, CudaBuffer, CudaOps};
 use headspan_ops::{Activations, CpuOps, Error, Matrix, Norm, Ops, Rotation};
-use headspan_tensor::{Cpu, DType, Device, Element, bf16, f16};
+use headspan_tensor::{Block, Cpu, DType, Device, Element, bf16, f16};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
@@ -189,4 +193,31 @@ fn the_top_logits_match_with_ties_and_nan() {
         let bits = |values: Vec<f32>| Vec::from_iter(values.into_iter().map(f32::to_bits));
         assert_eq!(bits(gpu.to_vec::<f32>(&values).unwrap()), bits(expected.0));
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn ending_cublas_spares_the_recording_of_another_thread() {
+    let (ready, is_recording) = (Barrier::new(2), Barrier::new(2));
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let _ops = CudaOps::new(Cuda::new(0).unwrap()).unwrap();
+            ready.wait();
+            is_recording.wait();
+        });
+        let gpu = Cuda::new(0).unwrap();
+        let (from, mut to) = (gpu.buffer(&[7_u32]).unwrap(), gpu.zeros::<u32>(1).unwrap());
+        ready.wait();
+        for is_recorded in [false, true] {
+            let step = || {
+                if is_recorded {
+                    is_recording.wait();
+                    thread::sleep(Duration::from_millis(300));
+                }
+                gpu.copy::<u32>(&from, &mut to, Block::run(1))
+            };
+            gpu.step(Some(1), step).unwrap();
+        }
+        assert_eq!(gpu.to_vec::<u32>(&to).unwrap(), [7]);
+    });
 }
