@@ -4,6 +4,9 @@
 //! reaches the workspace through a link at [`LINK`], and the folder's script points the same link at
 //! the folder, which has the workspace's layout.
 
+mod stages;
+
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
@@ -11,13 +14,18 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+use self::stages::Test;
 use crate::needs::MPI;
 use crate::process::Run;
 use crate::tools::{Tools, entries, root};
 
 const LINK: &str = "/tmp/headspan-dist";
-const SCRIPT: &str = include_str!("test-gpu.sh");
+const SCRIPT: &str = include_str!("dist/test-gpu.sh");
 const MARKER: &str = "needs_gpu";
+/// The crate whose fixtures other crates' tests use too.
+const MODELS: &str = "crates/qwen3";
+/// The most that a kit may take, so that it is quick to copy to a host that is rented by the minute.
+const MOST_MIB: f64 = 45.0;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -33,7 +41,15 @@ pub(crate) fn run(tools: &Tools, args: &Args) -> Result<()> {
     symlink(root(), LINK).with_context(|| format!("cannot make the link {LINK}"))?;
     let built = build(tools, args).and_then(|artifacts| gather(tools, &artifacts));
     fs::remove_file(LINK)?;
-    eprintln!("Copy {} to the GPU host, and run its `test-gpu`.", built?.display());
+
+    let folder = built?;
+    let sizes = files(&folder).into_iter().map(|file| Ok(fs::metadata(file)?.len()));
+    let mib = sizes.sum::<Result<u64>>()? as f64 / f64::from(1 << 20);
+    ensure!(
+        args.debug || mib <= MOST_MIB,
+        "the kit takes {mib:.1} MiB, and {MOST_MIB} are allowed"
+    );
+    eprintln!("Copy {} ({mib:.1} MiB) to the GPU host, and run its `test-gpu`.", folder.display());
     Ok(())
 }
 
@@ -58,41 +74,45 @@ fn build(tools: &Tools, args: &Args) -> Result<Vec<Value>> {
 }
 
 fn gather(tools: &Tools, artifacts: &[Value]) -> Result<PathBuf> {
-    let (draft, mut steps) = (tempfile::tempdir_in(root().join("target"))?, String::new());
-    let copy = |from: &Path, to: &Path| -> Result<PathBuf> {
-        let to = draft.path().join(to);
-        fs::create_dir_all(to.parent().unwrap_or(draft.path()))?;
-        fs::copy(from, &to).with_context(|| format!("cannot copy {}", from.display()))?;
-        Ok(to)
-    };
+    let draft = tempfile::tempdir_in(root().join("target"))?;
+    // What the script unpacks into the kit's own `target`.
+    let programs = tempfile::tempdir_in(root().join("target"))?;
+    let mut tests = Vec::new();
     for artifact in artifacts {
         let Some(program) = artifact["executable"].as_str().map(Path::new) else { continue };
-        let place = program.strip_prefix(LINK)?;
-        let to = if artifact["profile"]["test"] != true {
-            // Before any test, whatever the order of the build.
-            steps.insert_str(0, &format!("link_command {}\n", place.display()));
-            PathBuf::from("headspan")
-        } else if tools.command(program).args(["--list", "--ignored"]).read()?.contains(MARKER) {
-            let manifest = Path::new(artifact["manifest_path"].as_str().unwrap_or_default());
-            let package = manifest.strip_prefix(LINK)?.parent().context("a crate has no folder")?;
-            let to = Path::new("tests").join(place.file_name().unwrap_or_default());
-            steps += &format!("run_tests {} {} \"$@\"\n", package.display(), to.display());
-            to
-        } else {
+        let place = program.strip_prefix(Path::new(LINK).join("target"))?;
+        let packed = programs.path().join(place);
+        if artifact["profile"]["test"] != true {
+            copy_program(tools, program, &draft.path().join("headspan"))?;
+            make_folder_for(&packed)?;
+            symlink(Path::new(LINK).join("headspan"), packed)?;
             continue;
-        };
-        // Only to save room, so a missing `strip` is no error.
-        tools.command("strip").arg(copy(program, &to)?).succeeds();
+        }
+        let manifest = Path::new(artifact["manifest_path"].as_str().unwrap_or_default());
+        let folder = manifest.strip_prefix(LINK)?.parent().context("a crate has no folder")?;
+        let listing = tools.command(program).args(["--list", "--ignored", MARKER]).read()?;
+        let names: Vec<_> =
+            listing.lines().filter_map(|line| line.strip_suffix(": test")).collect();
+        if !names.is_empty() {
+            copy_program(tools, program, &packed)?;
+        }
+        let test =
+            |name: &str| Test { folder: folder.into(), program: place.into(), name: name.into() };
+        tests.extend(names.into_iter().map(test));
     }
-    ensure!(steps.contains("run_tests"), "no test has `{MARKER}` in its name");
+    fs::write(draft.path().join("tests.tsv"), stages::list(&tests)?)?;
+    let archive = draft.path().join("programs.tar.gz");
+    tools.command("tar").arg("-czf").arg(archive).arg("-C").arg(programs.path()).arg(".").run()?;
 
-    let fixtures = entries(&root().join("crates")).map(|folder| folder.join("tests/fixtures"));
+    let fixtures = tests.iter().map(|test| test.folder.as_path()).chain([Path::new(MODELS)]);
+    let fixtures: BTreeSet<_> =
+        fixtures.map(|folder| root().join(folder).join("tests/fixtures")).collect();
     let scripts = entries(&root().join("benches")).filter(|path| path.is_file());
-    for file in fixtures.flat_map(|folder| files(&folder)).chain(scripts) {
-        copy(&file, file.strip_prefix(root())?)?;
+    for file in fixtures.iter().flat_map(|folder| files(folder)).chain(scripts) {
+        copy(&file, &draft.path().join(file.strip_prefix(root())?))?;
     }
     let script = draft.path().join("test-gpu");
-    fs::write(&script, SCRIPT.replace("@LINK@", LINK).replace("# @STEPS@\n", &steps))?;
+    fs::write(&script, SCRIPT.replace("@LINK@", LINK))?;
     for path in [&script, draft.path()] {
         fs::set_permissions(path, fs::Permissions::from_mode(0o755))?;
     }
@@ -103,6 +123,22 @@ fn gather(tools: &Tools, artifacts: &[Value]) -> Result<PathBuf> {
     }
     fs::rename(draft.keep(), &folder)?;
     Ok(folder)
+}
+
+fn make_folder_for(file: &Path) -> Result<()> {
+    Ok(fs::create_dir_all(file.parent().context("a file has no folder")?)?)
+}
+
+fn copy(from: &Path, to: &Path) -> Result<()> {
+    make_folder_for(to)?;
+    fs::copy(from, to).map(drop).with_context(|| format!("cannot copy {}", from.display()))
+}
+
+fn copy_program(tools: &Tools, from: &Path, to: &Path) -> Result<()> {
+    copy(from, to)?;
+    // Only to save room, so a missing `strip` is no error.
+    tools.command("strip").arg(to).succeeds();
+    Ok(())
 }
 
 /// The files at or under `path`.

@@ -105,7 +105,7 @@ impl Suite<'_> {
         }
         self.tools
             .command("shellcheck")
-            .args([".ci/run", "xtask/src/test-gpu.sh", "xtask/tests/stand-in.sh"])
+            .args([".ci/run", "xtask/src/dist/test-gpu.sh", "xtask/tests/stand-in.sh"])
             .run()
     }
 
