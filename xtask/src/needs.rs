@@ -82,6 +82,18 @@ pub(crate) const OF_TESTS: &[Need] = &[
         is_met: |_| names_folder("HEADSPAN_CRDS"),
     },
     Need {
+        name: "api_schemas",
+        remedy: "HEADSPAN_OPENAI_SCHEMAS, a folder with the schemas.json of OpenAI's API",
+        excused: true,
+        is_met: |_| names_folder("HEADSPAN_OPENAI_SCHEMAS"),
+    },
+    Need {
+        name: "openai",
+        remedy: "Python's openai and jsonschema (cargo xtask setup)",
+        excused: false,
+        is_met: |tools| python_imports(tools, "openai, jsonschema"),
+    },
+    Need {
         name: "kubernetes",
         remedy: "etcd, kube-apiserver and kubectl (cargo xtask setup)",
         excused: false,
@@ -143,6 +155,11 @@ fn hub_has_model(tools: &Tools) -> bool {
     let hub = env::var("HF_ENDPOINT").unwrap_or_else(|_| "https://huggingface.co".into());
     let config = format!("{}/{MODEL}/resolve/main/config.json", hub.trim_end_matches('/'));
     tools.command("curl").args(["-fsSL", "--max-time", "60", "--url", &config]).succeeds()
+}
+
+fn python_imports(tools: &Tools, modules: &str) -> bool {
+    let python = tools.program("python", "python");
+    tools.command(python).args(["-c", &format!("import {modules}")]).succeeds()
 }
 
 fn names_folder(name: &str) -> bool {

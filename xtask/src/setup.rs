@@ -20,7 +20,9 @@ const DEBIAN: &[&str] =
 const DEBIAN_FOR_NEON: &[&str] = &["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross", "qemu-user"];
 
 /// The linters are pinned, since each release finds something new.
-const PYTHON: &[&str] = &["ruff==0.17.8", "mypy==2.5.0", "numpy"];
+const PYTHON: &[&str] = &["ruff==0.17.8", "mypy==2.5.0", "numpy", "maturin"];
+/// The client that the server's tests use, and what holds its answers to the API's schemas.
+const OPENAI: &[&str] = &["openai", "jsonschema", "types-jsonschema"];
 const NVRTC: &str = "nvidia-cuda-nvrtc==13.0.*";
 /// The oldest NCCL that must work, which is built for x86-64 alone.
 const NCCL: &str = "nvidia-nccl-cu12==2.19.3; platform_machine == 'x86_64'";
@@ -102,7 +104,7 @@ fn python(tools: &Tools) -> Result<()> {
         tools.command("python3").args(["-m", "venv"]).arg(tools.folder().join("python")).run()?;
     }
     let nvidia: &[&str] = if cfg!(target_os = "linux") { &[NVRTC, NCCL] } else { &[] };
-    pip(tools, "python", &[PYTHON, nvidia].concat())
+    pip(tools, "python", &[PYTHON, OPENAI, nvidia].concat())
 }
 
 fn peers(tools: &Tools) -> Result<()> {

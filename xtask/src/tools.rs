@@ -84,6 +84,7 @@ impl Tools {
             command.env("LD_LIBRARY_PATH", joined(folders_in("LD_LIBRARY_PATH").chain([nvrtc])));
         }
         command.envs(self.nccl_libraries().map(|libraries| (NCCL_LIBRARIES, libraries)));
+        command.env("HEADSPAN_PYTHON", self.program("python", "python"));
         // `cargo run` describes xtask in these, and build scripts that watch them would rerun.
         for (name, _) in env::vars_os() {
             let text = name.to_string_lossy();
