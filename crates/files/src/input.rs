@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use crate::Error;
@@ -10,15 +11,15 @@ use crate::Error;
 const LFS_POINTER: &[u8] = b"version https://git-lfs";
 
 /// An ordinary file, open for reading. Threads may read from it at once.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct InputFile {
     path: PathBuf,
-    file: File,
+    file: Arc<File>,
     opened: Version,
 }
 
 /// What a write changes. Replacing or deleting the file's name does not, and does no harm.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 struct Version {
     size: u64,
     modified: Option<SystemTime>,
@@ -45,7 +46,7 @@ impl InputFile {
             Err(error) => Some(error),
         };
         let file = refusal.map_or_else(|| File::open(path), Err)?;
-        let input = Self { path: path.into(), opened: Version::of(&file)?, file };
+        let input = Self { path: path.into(), opened: Version::of(&file)?, file: file.into() };
         let mut start = [0; LFS_POINTER.len()];
         if input.size() >= start.len() as u64 {
             input.read_at(0, &mut start)?;
@@ -80,8 +81,8 @@ impl InputFile {
     }
 
     /// An unbuffered reader from the first byte on, with the check of [`read_at`](Self::read_at).
-    pub fn reader(&self) -> impl Read + '_ {
-        Reader { input: self, offset: 0 }
+    pub fn reader(&self) -> impl Read + use<> {
+        Reader { input: self.clone(), offset: 0 }
     }
 
     /// The whole text, in UTF-8 or whatever a byte-order mark says.
@@ -99,12 +100,12 @@ impl InputFile {
     }
 }
 
-struct Reader<'a> {
-    input: &'a InputFile,
+struct Reader {
+    input: InputFile,
     offset: u64,
 }
 
-impl Read for Reader<'_> {
+impl Read for Reader {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         let len = (self.input.size() - self.offset).min(out.len() as u64);
         self.input.read_at(self.offset, &mut out[..len as usize])?;
