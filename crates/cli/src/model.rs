@@ -28,8 +28,9 @@ use crate::{exit, output};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
 struct ModelArgs {
-    /// A repository of the Hugging Face hub, or a folder
-    #[arg(long, value_name = "NAME", default_value = "Qwen/Qwen3-0.6B", value_hint = clap::ValueHint::DirPath)]
+    /// A folder, a GGUF file, or a repository of the Hugging Face hub: OWNER/REPO, with :QUANT for
+    /// a GGUF, or its address
+    #[arg(long, value_name = "NAME", default_value = "Qwen/Qwen3-0.6B", value_hint = clap::ValueHint::AnyPath)]
     model: String,
     /// The repository's branch, tag or commit [default: main]
     #[arg(long)]
@@ -63,10 +64,10 @@ pub(crate) struct PrecisionArgs {
     #[arg(long, value_name = "TYPE", default_value = "auto",
         value_parser = one_of::<KvCache>(&["auto", "f32", "f16", "bf16", "q8"]))]
     kv_cache: KvCache,
-    /// What linear layers and a prefill's attention round their inputs to; auto is bf16 where
-    /// that is faster
+    /// What linear layers and a prefill's attention round their inputs to; auto is q8 for a
+    /// GGUF's block weights, and for others bf16 where that is faster
     #[arg(long, value_name = "TYPE", default_value = "auto",
-        value_parser = one_of::<Activations>(&["auto", "f32", "bf16"]))]
+        value_parser = one_of::<Activations>(&["auto", "f32", "bf16", "q8"]))]
     activations: Activations,
 }
 

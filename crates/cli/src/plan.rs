@@ -11,7 +11,6 @@ use headspan_engine::launch::auto::this_host;
 use headspan_engine::launch::{CommKind, DeviceKind, LaunchOptions};
 use headspan_engine::{Algorithm, Config, EngineOptions, ModelSource};
 use headspan_parallel::cost::{Machine, Placement, Prediction, Request, Workload};
-use headspan_tensor::DType;
 use headspan_tools::attend::holds_root;
 use headspan_tools::measure::measure;
 
@@ -52,7 +51,7 @@ pub(crate) struct Args {
     /// Write the description there [default: ~/.config/headspan/machine.json, where auto finds it]
     #[arg(long, value_name = "FILE", requires = "measure")]
     save: Option<Option<PathBuf>>,
-    /// A shape from qwen3-0.6b to qwen3-32b, a hub repository, a folder or a config.json
+    /// A shape from qwen3-0.6b to qwen3-32b, a hub repository, a folder, a GGUF file or a config.json
     #[arg(long, value_name = "NAME", default_value = "qwen3-0.6b", value_hint = clap::ValueHint::AnyPath)]
     model: String,
     /// Tokens in each prompt
@@ -138,11 +137,11 @@ fn describe(args: &Args) -> Result<()> {
 impl Args {
     fn workload(&self) -> Result<Workload> {
         let published = Config::named(self.model.to_lowercase().trim_start_matches("qwen/"));
-        let mut config = match (Path::new(&self.model), published) {
-            (path, _) if path.is_file() => Config::read(path)?,
-            (path, Some(published)) if !path.is_dir() => published,
-            _ => ModelSource::from(self.model.as_str()).config()?,
+        let outline = match published.filter(|_| !Path::new(&self.model).exists()) {
+            Some(published) => ModelSource::Random(published).outline()?,
+            None => ModelSource::from(self.model.as_str()).outline()?,
         };
+        let mut config = outline.config().clone();
         let request = Request::new(self.batch.get(), self.seq_len.get(), self.decode);
         let tokens = request.prompt.saturating_add(request.decode);
         if tokens > config.context {
@@ -155,7 +154,8 @@ impl Args {
         let mut options = EngineOptions::default();
         self.precision.apply(&mut options);
         options.request = request;
-        Ok(headspan_engine::plan::workload(&config, DType::Bf16, &options))
+        options.launch.device = self.survey.compute.options()?.device;
+        Ok(headspan_engine::plan::workload(&config, outline.checkpoint(), &options))
     }
 }
 

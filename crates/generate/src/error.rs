@@ -21,6 +21,17 @@ pub enum Error {
         /// What is wrong.
         reason: String,
     },
+    /// The model's GGUF file was refused.
+    #[error(transparent)]
+    Gguf(#[from] headspan_gguf::Error),
+    /// A GGUF file has a tokenizer that cannot be built exactly.
+    #[error("{what} is not supported (only byte-level BPE is, for {supported})")]
+    UnsupportedTokenizer {
+        /// Its name in the file.
+        what: String,
+        /// The names of the pre-tokenizers that are supported.
+        supported: String,
+    },
     /// Text was given to a model that has no tokenizer.
     #[error("the model has no tokenizer.json, so it takes only token ids")]
     NoTokenizer,

@@ -100,6 +100,28 @@ impl Hub {
         Ok(cached.folder())
     }
 
+    /// Like [`fetch`](Self::fetch), but downloads no weights.
+    pub fn fetch_text_files(
+        &self,
+        name: &str,
+        revision: &str,
+        progress: &mut dyn FnMut(Progress<'_>),
+    ) -> Result<PathBuf, HubError> {
+        let repository = Repository::new(self, name)?;
+        match repository.cached(revision)? {
+            Some(cached) if cached.has_model() => return self.fetch(name, revision, progress),
+            Some(cached) if TEXT_FILES.iter().all(|file| cached.knows(file)) => {
+                return Ok(cached.folder());
+            }
+            _ => {}
+        }
+        let snapshot = repository.ask(revision, CONFIG, Patience::Full)?;
+        snapshot.require(CONFIG, progress)?;
+        snapshot.fetch_text_files(progress)?;
+        snapshot.record_as(revision)?;
+        Ok(snapshot.folder())
+    }
+
     /// Gives the path of a model's `config.json`, and downloads nothing else. With it, a program
     /// can refuse a model before it fetches the weights.
     pub fn fetch_config(&self, name: &str, revision: &str) -> Result<PathBuf, HubError> {

@@ -5,7 +5,7 @@ use headspan_tensor::{Device, Slice};
 
 use crate::layer::Layer;
 use crate::rotary::Rotary;
-use crate::{Config, Result};
+use crate::{Checkpoint, Result};
 
 /// A step's inputs and activations, each `[tokens, width]`.
 pub(crate) struct Tensors<'a, D: Device> {
@@ -18,6 +18,7 @@ pub(crate) struct Tensors<'a, D: Device> {
     pub(crate) normed: &'a mut D::Slice<f32>,
     pub(crate) qkv: &'a mut D::Slice<f32>,
     pub(crate) attended: &'a mut D::Slice<f32>,
+    /// Also the spare room of [`crate::qkv`], for which it may be wider.
     pub(crate) gated: &'a mut D::Slice<f32>,
 }
 
@@ -37,21 +38,23 @@ pub(crate) struct Buffers<D: Device> {
 impl<D: Device> Buffers<D> {
     pub(crate) fn new(
         device: &D,
-        config: &Config,
+        checkpoint: &Checkpoint,
         partition: &Partition,
         rank: usize,
     ) -> Result<Self> {
+        let config = checkpoint.config();
         let (Layer { qkv, attention_output, down, .. }, hidden) =
             (Layer::of(config), config.hidden);
-        let qkv = qkv.width(partition, rank);
+        let qkv: usize = qkv.iter().map(|part| part.width(partition, rank)).sum();
+        let gated = down.inputs.max(if config.qkv_bias { 2 * qkv } else { qkv });
         Ok(Self {
             device: device.clone(),
-            rotary: Rotary::new(config),
+            rotary: Rotary::new(checkpoint),
             host_tokens: Vec::new(),
             host_angles: Vec::new(),
             tokens: device.zeros(0)?,
             angles: device.zeros(0)?,
-            widths: [hidden, hidden, hidden, qkv, attention_output.inputs, down.inputs],
+            widths: [hidden, hidden, hidden, qkv, attention_output.inputs, gated],
             activations: device.zeros(0)?,
         })
     }

@@ -1,14 +1,17 @@
-//! A model's shape, from `config.json` as `transformers` 4 and 5 write it.
+//! A model's shape, from `config.json` or from a GGUF file.
 
+mod gguf;
+mod json;
 mod rope;
 
 use std::io;
 use std::path::{Path, PathBuf};
 
 use headspan_files::{InputFile, MAX_JSON_BYTES};
-use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use headspan_gguf::Gguf;
 
+pub(crate) use gguf::architecture as gguf_architecture;
+pub(crate) use rope::not_rescalable;
 pub use rope::{Rope, RopeScaling};
 
 /// Limits far above any real model, under which no product of sizes overflows.
@@ -26,7 +29,65 @@ const PUBLISHED: [(&str, usize, usize, usize, usize, bool); 6] = [
     ("qwen3-32b", 64, 5120, 64, 25600, false),
 ];
 
-/// The shape of a dense Qwen3 or Llama.
+/// What sets a family of models apart.
+pub(crate) struct Architecture {
+    /// Its name in `config.json`.
+    model_type: &'static str,
+    /// What its classes in `transformers` start with.
+    class: &'static str,
+    gguf_name: &'static str,
+    head_norms: bool,
+    qkv_bias: bool,
+    /// Whether GGUF alternates the two halves of each head of Q and K.
+    pub(crate) gguf_interleaves: bool,
+    /// Whether `use_sliding_window` says if `sliding_window` counts.
+    switches_window: bool,
+    /// Whether any published model goes without `rope_theta`.
+    may_omit_theta: bool,
+    /// Without it, the hidden size over the heads.
+    default_head_dim: Option<usize>,
+    default_positions: usize,
+}
+
+const QWEN3: Architecture = Architecture {
+    model_type: "qwen3",
+    class: "Qwen3",
+    gguf_name: "qwen3",
+    head_norms: true,
+    qkv_bias: false,
+    gguf_interleaves: false,
+    switches_window: true,
+    may_omit_theta: false,
+    default_head_dim: Some(128),
+    default_positions: 32_768,
+};
+
+const QWEN2: Architecture = Architecture {
+    model_type: "qwen2",
+    class: "Qwen2",
+    gguf_name: "qwen2",
+    head_norms: false,
+    qkv_bias: true,
+    default_head_dim: None,
+    ..QWEN3
+};
+
+const LLAMA: Architecture = Architecture {
+    model_type: "llama",
+    class: "Llama",
+    gguf_name: "llama",
+    qkv_bias: false,
+    gguf_interleaves: true,
+    switches_window: false,
+    may_omit_theta: true,
+    default_positions: 2048,
+    ..QWEN2
+};
+
+static ARCHITECTURES: [Architecture; 3] = [QWEN3, QWEN2, LLAMA];
+const SUPPORTED: &str = "only dense Qwen3, Qwen2 and Llama are";
+
+/// The shape of a dense Qwen3, Qwen2 or Llama.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Config {
@@ -52,6 +113,8 @@ pub struct Config {
     pub tied_embeddings: bool,
     /// Whether each head of Q and K has an RMS norm, as in Qwen3 and not in Llama.
     pub head_norms: bool,
+    /// Whether Q, K and V have biases, as in Qwen2 and Qwen2.5.
+    pub qkv_bias: bool,
     /// The rotary embedding.
     pub rope: Rope,
 }
@@ -68,6 +131,9 @@ pub enum ConfigError {
         /// What the system said.
         cause: io::Error,
     },
+    /// A key of a GGUF file is absent or has the wrong type.
+    #[error(transparent)]
+    Gguf(#[from] headspan_gguf::Error),
     /// The text is not a JSON object.
     #[error("config.json is not a JSON object: {reason}")]
     Syntax {
@@ -111,33 +177,11 @@ impl Config {
     pub fn from_json(text: &str) -> Result<Self, ConfigError> {
         let object = serde_json::from_str(text)
             .map_err(|error| ConfigError::Syntax { reason: error.to_string() })?;
-        let fields = Fields(&object);
-        let is_qwen3 = is_qwen3(fields)?;
-        refuse_other_features(fields)?;
+        json::parse(json::Fields(&object))
+    }
 
-        let hidden = fields.size("hidden_size", MAX_WIDTH)?;
-        let heads = fields.size("num_attention_heads", MAX_COUNT)?;
-        // Absent sizes mean what they mean to `transformers`.
-        let kv_heads = fields.optional_size("num_key_value_heads", MAX_COUNT)?.unwrap_or(heads);
-        let head_dim = fields.optional_size("head_dim", MAX_COUNT)?;
-        let head_dim = head_dim.unwrap_or(if is_qwen3 { 128 } else { hidden / heads });
-        let positions = fields.size("max_position_embeddings", MAX_CONTEXT)?;
-        let rope = Rope::parse(fields, positions)?;
-        let config = Self {
-            vocabulary: fields.size("vocab_size", MAX_WIDTH)?,
-            hidden,
-            intermediate: fields.size("intermediate_size", MAX_WIDTH)?,
-            layers: fields.size("num_hidden_layers", MAX_COUNT)?,
-            heads,
-            kv_heads,
-            head_dim,
-            context: rope.context(positions),
-            norm_epsilon: fields.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
-            tied_embeddings: fields.flag("tie_word_embeddings")?.unwrap_or(false),
-            head_norms: is_qwen3,
-            rope,
-        };
-        config.check().map(|()| config)
+    pub(crate) fn from_gguf(header: &Gguf) -> Result<Self, ConfigError> {
+        gguf::parse(header)
     }
 
     /// The shape of a published model, by one of [`names`](Self::names) in any letter case.
@@ -156,6 +200,7 @@ impl Config {
             norm_epsilon: 1e-6,
             tied_embeddings,
             head_norms: true,
+            qkv_bias: false,
             rope: Rope::new(1e6),
         })
     }
@@ -166,9 +211,19 @@ impl Config {
     }
 
     /// Replaces the model's own RoPE scaling, and sets `context` to match.
-    pub fn scale_rope(&mut self, scaling: RopeScaling) {
-        self.rope = self.rope.rescaled(scaling, self.context);
+    ///
+    /// # Errors
+    ///
+    /// If the model was trained with a scaling other than YaRN, without which it would not work.
+    pub fn try_scale_rope(&mut self, scaling: RopeScaling) -> Result<(), ConfigError> {
+        self.rope = self.rope.rescaled(scaling, self.context)?;
         self.context = self.rope.context(1);
+        Ok(())
+    }
+
+    /// Like [`try_scale_rope`](Self::try_scale_rope), with a warning and no change for an error.
+    pub fn scale_rope(&mut self, scaling: RopeScaling) {
+        self.try_scale_rope(scaling).unwrap_or_else(|error| tracing::warn!("{error}"));
     }
 
     /// Fails unless a model can have this shape. The fields are anyone's to set.
@@ -197,57 +252,6 @@ impl Config {
     }
 }
 
-fn is_qwen3(fields: Fields<'_>) -> Result<bool, ConfigError> {
-    let supported = "only dense Qwen3 and Llama are";
-    let model_type: Option<String> = fields.get("model_type", "a name")?;
-    let architectures: Option<Vec<String>> = fields.get("architectures", "a list of names")?;
-    let architecture = architectures.and_then(|names| names.into_iter().next());
-    match (model_type.as_deref(), architecture.as_deref()) {
-        (Some("qwen3"), None) | (Some("qwen3") | None, Some("Qwen3ForCausalLM" | "Qwen3Model")) => {
-            Ok(true)
-        }
-        (Some("llama"), None) | (Some("llama") | None, Some("LlamaForCausalLM" | "LlamaModel")) => {
-            Ok(false)
-        }
-        (Some("qwen3" | "llama") | None, Some(name)) | (Some(name), None) => {
-            Err(unsupported(format!("the architecture `{name}`"), supported))
-        }
-        (Some(kind), Some(name)) => {
-            Err(unsupported(format!("the architecture `{name}` (model type `{kind}`)"), supported))
-        }
-        (None, None) => Err(ConfigError::Missing("model_type")),
-    }
-}
-
-/// Refuses what would load without complaint and then give wrong results.
-fn refuse_other_features(fields: Fields<'_>) -> Result<(), ConfigError> {
-    if let Some(quantisation) = fields.value("quantization_config").or(fields.value("quantization"))
-    {
-        let method = quantisation["quant_method"].as_str().unwrap_or("quantization_config");
-        let supported = "use the ordinary checkpoint, which can be quantised while it loads";
-        return Err(unsupported(format!("the quantisation `{method}`"), supported));
-    }
-    for field in ["attention_bias", "mlp_bias", "use_sliding_window"] {
-        if fields.flag(field)? == Some(true) {
-            return Err(unsupported(format!("`{field}`"), "it must be false"));
-        }
-    }
-    for field in ["num_experts", "num_local_experts"] {
-        if fields.value(field).is_some_and(|experts| experts != 0) {
-            let what = format!("a mixture of experts, `{field}`,");
-            return Err(unsupported(what, "only dense models are"));
-        }
-    }
-    let layer_types: Option<Vec<String>> = fields.get("layer_types", "a list of names")?;
-    if let Some(kind) = layer_types.iter().flatten().find(|&kind| kind != "full_attention") {
-        return Err(unsupported(format!("the layer type `{kind}`"), "only `full_attention` is"));
-    }
-    match fields.get::<String>("hidden_act", "a name")?.as_deref() {
-        None | Some("silu" | "swish") => Ok(()),
-        Some(other) => Err(unsupported(format!("the activation `{other}`"), "only `silu` is")),
-    }
-}
-
 fn check_size(field: &'static str, size: usize, max: usize) -> Result<usize, ConfigError> {
     let wrong = || invalid(field, size, format!("from 1 to {max}"));
     Some(size).filter(|size| (1..=max).contains(size)).ok_or_else(wrong)
@@ -259,45 +263,4 @@ fn unsupported(what: String, supported: &'static str) -> ConfigError {
 
 fn invalid(field: &'static str, value: impl ToString, expected: impl Into<String>) -> ConfigError {
     ConfigError::Invalid { field, value: value.to_string(), expected: expected.into() }
-}
-
-/// A JSON object whose errors name the field. `null` counts as absent.
-#[derive(Clone, Copy)]
-struct Fields<'a>(&'a Map<String, Value>);
-
-impl<'a> Fields<'a> {
-    fn value(self, field: &str) -> Option<&'a Value> {
-        self.0.get(field).filter(|value| !value.is_null())
-    }
-
-    fn get<T: DeserializeOwned>(
-        self,
-        field: &'static str,
-        expected: &str,
-    ) -> Result<Option<T>, ConfigError> {
-        let parse = |value| T::deserialize(value).map_err(|_| invalid(field, value, expected));
-        self.value(field).map(parse).transpose()
-    }
-
-    fn flag(self, field: &'static str) -> Result<Option<bool>, ConfigError> {
-        self.get(field, "true or false")
-    }
-
-    fn positive(self, field: &'static str) -> Result<Option<f64>, ConfigError> {
-        let expected = "a positive number";
-        match self.get::<f64>(field, expected)? {
-            Some(value) if value <= 0.0 || !(value as f32).is_normal() => {
-                Err(invalid(field, value, expected))
-            }
-            value => Ok(value),
-        }
-    }
-
-    fn optional_size(self, field: &'static str, max: usize) -> Result<Option<usize>, ConfigError> {
-        self.get(field, "a whole number")?.map(|size| check_size(field, size, max)).transpose()
-    }
-
-    fn size(self, field: &'static str, max: usize) -> Result<usize, ConfigError> {
-        self.optional_size(field, max)?.ok_or(ConfigError::Missing(field))
-    }
 }

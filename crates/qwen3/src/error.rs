@@ -32,7 +32,7 @@ pub enum Error {
         so it gives embeddings but no logits"
     )]
     NoOutputLayer,
-    /// Matrices that are multiplied as one have different types.
+    /// Not returned: Q, K and V may each have their own type.
     #[error("{first} and {other} must have the same type")]
     MixedTypes {
         /// One tensor.

@@ -4,10 +4,11 @@ use headspan_attention::Attention;
 use headspan_comm::Comm;
 use headspan_ops::{Norm, Ops, Rotation};
 use headspan_parallel::Step;
-use headspan_tensor::Device;
+use headspan_tensor::{Device, Slice};
 use tracing::debug_span;
 
 use crate::buffers::Tensors;
+use crate::qkv::{Stacked, add_bias, multiply};
 use crate::weights::Weights;
 use crate::{Config, Result};
 
@@ -34,9 +35,12 @@ pub(crate) fn forward<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>>(
 
         let phase = debug_span!("qkv").entered();
         ops.rms_norm(residual, (index > 0).then_some(update), norm(&layer.attention_norm), normed)?;
-        step.head_product(layer.qkv.width, qkv, |rows, out| -> Result<()> {
-            Ok(ops.linear(&layer.qkv.weight, rows, normed, out)?)
+        step.head_product((query_heads + 2 * kv_heads) * dim, qkv, |rows, out| {
+            multiply(ops, &layer.qkv, Stacked::<D> { rows, input: normed, out, spare: gated })
         })?;
+        if let Some(bias) = &layer.qkv_bias {
+            add_bias::<D>(ops, bias, qkv, gated)?;
+        }
         let norms = layer.head_norms.as_ref().map(|[q, k]| [norm(q), norm(k)]);
         ops.rope(qkv, Rotation { query_heads, kv_heads, dim, angles, norms })?;
         drop(phase);
@@ -51,6 +55,7 @@ pub(crate) fn forward<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>>(
 
         let _phase = debug_span!("mlp").entered();
         ops.rms_norm(residual, Some(update), norm(&layer.mlp_norm), normed)?;
+        let gated = &mut gated[0..tokens.len() * layer.gate.width];
         step.product(layer.gate.width, gated, |rows, out| -> Result<()> {
             Ok(ops.swiglu(&layer.gate.weight, &layer.up.weight, rows, normed, out)?)
         })?;

@@ -9,6 +9,7 @@ mod feed;
 mod forward;
 mod layer;
 mod model;
+mod qkv;
 mod readout;
 mod rotary;
 mod schedule;

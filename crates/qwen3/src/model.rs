@@ -86,7 +86,7 @@ impl<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>> Model<D, O, A, C> {
         Ok(Self {
             context: options.context.unwrap_or(config.context),
             step_tokens: options.step_tokens.unwrap_or(grid.partition().step_tokens()).max(1),
-            buffers: Buffers::new(&device, &config, grid.partition(), grid.rank())?,
+            buffers: Buffers::new(&device, checkpoint, grid.partition(), grid.rank())?,
             step: Step::new(grid, attention, config.cache_shape(options.kv_cache), layer_rows)?,
             reader: Reader::new(&device, &config)?,
             lengths: HashMap::new(),

@@ -1,6 +1,6 @@
 //! The rotary embedding's angles. They come from `libm`, since platforms round sines differently.
 
-use crate::Config;
+use crate::Checkpoint;
 
 pub(crate) struct Rotary {
     frequencies: Vec<f32>,
@@ -8,9 +8,9 @@ pub(crate) struct Rotary {
 }
 
 impl Rotary {
-    pub(crate) fn new(config: &Config) -> Self {
-        let frequencies = config.rope.frequencies(config.head_dim);
-        Self { frequencies, gain: config.rope.attention_factor() }
+    pub(crate) fn new(checkpoint: &Checkpoint) -> Self {
+        let gain = checkpoint.config().rope.attention_factor();
+        Self { frequencies: checkpoint.frequencies(), gain }
     }
 
     /// Appends one position's cosines and then its sines, as `Rotation::angles` has them.

@@ -5,15 +5,14 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use bytemuck::{cast_slice, cast_slice_mut};
-use headspan_ops::{Matrix, Ops};
+use headspan_ops::{EncodedMatrix, Ops};
 use headspan_parallel::Partition;
-use headspan_tensor::{DType, Device, bf16, f16};
+use headspan_tensor::Device;
 
-use crate::layer::{Gains, Layer, Projection};
+use crate::layer::{Layer, Projection, Vector};
 use crate::{Checkpoint, CheckpointError, Config, Error, Result, Tensor};
 
-/// The parts of a model, with matrices as `M` and the gains of norms as `V`.
+/// The parts of a model, with matrices as `M` and vectors as `V`.
 pub(crate) struct Parts<M, V> {
     pub(crate) embeddings: Linear<M>,
     pub(crate) layers: Vec<Layer<Linear<M>, V>>,
@@ -48,10 +47,13 @@ impl<M, V> Parts<M, V> {
 
 pub(crate) type Weights<D, O> = Parts<<O as Ops<D>>::Weight, <D as Device>::Buffer<f32>>;
 
-/// Rows of some tensors, stacked into one matrix.
+/// A tensor, with the rows that a rank holds of it, or of a vector the elements.
+type Piece<'a> = (Tensor<'a>, Range<usize>);
+
+/// Rows of some tensors of one encoding, stacked into one matrix.
 struct Stack<'a> {
-    matrix: Matrix,
-    pieces: Vec<(Tensor<'a>, Range<usize>)>,
+    matrix: EncodedMatrix,
+    pieces: Vec<Piece<'a>>,
 }
 
 impl<'a> Stack<'a> {
@@ -62,26 +64,21 @@ impl<'a> Stack<'a> {
         projection: &Projection,
         held: impl Fn(usize) -> Range<usize>,
     ) -> Result<Self> {
-        let (columns, mut pieces) = (projection.inputs, Vec::<(Tensor, _)>::new());
+        let (columns, mut pieces) = (projection.inputs, Vec::new());
         for &(name, rows) in &projection.tensors {
             let tensor = checkpoint.tensor(&format!("{prefix}{name}.weight"), &[rows, columns])?;
-            if pieces.first().is_some_and(|(first, _)| first.dtype() != tensor.dtype()) {
-                let [first, other] =
-                    [projection.tensors[0].0, name].map(|name| format!("{prefix}{name}"));
-                return Err(Error::MixedTypes { first, other });
-            }
             pieces.push((tensor, held(rows)));
         }
         let rows = pieces.iter().map(|(_, held)| held.len()).sum();
-        Ok(Self { matrix: Matrix { rows, columns, dtype: pieces[0].0.dtype() }, pieces })
+        Ok(Self { matrix: EncodedMatrix::new(rows, columns, pieces[0].0.encoding()), pieces })
     }
 
     fn read(&self, mut first: usize, mut out: &mut [u8]) -> Result<()> {
-        let row_bytes = self.matrix.columns * self.matrix.dtype.size();
+        let row_bytes = self.matrix.row_bytes()?;
         for (tensor, rows) in &self.pieces {
             let wanted = rows.len().saturating_sub(first) * row_bytes;
             let (piece, rest) = out.split_at_mut(wanted.min(out.len()));
-            tensor.read_rows(rows.start + first, piece)?;
+            tensor.read_encoded_rows(rows.start + first, piece)?;
             (first, out) = (first.saturating_sub(rows.len()), rest);
         }
         Ok(())
@@ -94,11 +91,19 @@ fn walk<M, V>(
     partition: &Partition,
     rank: usize,
     mut on_matrix: impl FnMut(Stack) -> Result<M>,
-    mut on_gains: impl FnMut(Tensor, usize) -> Result<V>,
+    mut on_vector: impl FnMut(&[Piece]) -> Result<V>,
 ) -> Result<Parts<M, V>> {
     let config @ &Config { vocabulary, hidden, .. } = checkpoint.config();
-    let mut gains = |prefix: &str, &Gains { name, len }: &Gains| {
-        on_gains(checkpoint.tensor(&format!("{prefix}{name}.weight"), &[len])?, len)
+    let mut vector = |prefix: &str, vector: &Vector| {
+        let mut pieces = Vec::new();
+        for (name, len) in vector.tensors() {
+            let held = match vector {
+                Vector::Gains { .. } => 0..len,
+                Vector::Bias(projection) => projection.held(partition, rank, len),
+            };
+            pieces.push((checkpoint.tensor(&format!("{prefix}{name}"), &[len])?, held));
+        }
+        on_vector(&pieces)
     };
     let mut linear = |prefix: &str, projection: &Projection| {
         let held = |rows| projection.held(partition, rank, rows);
@@ -107,10 +112,15 @@ fn walk<M, V>(
     };
 
     let embeddings = linear("", &Projection::new("embed_tokens", vocabulary, hidden))?;
-    let layer = Layer::of(config);
     let layers = (0..config.layers).map(|index| {
         let prefix = format!("layers.{index}.");
-        layer.try_map(|projection| linear(&prefix, projection), |norm| gains(&prefix, norm))
+        let encoding = |name: &str, rows| {
+            let tensor = checkpoint.tensor(&format!("{prefix}{name}.weight"), &[rows, hidden]);
+            tensor.ok().map(|tensor| tensor.encoding())
+        };
+        let mut layer = Layer::of(config);
+        layer.qkv = layer.qkv.iter().flat_map(|stacked| stacked.runs(encoding)).collect();
+        layer.try_map(|projection| linear(&prefix, projection), |part| vector(&prefix, part))
     });
     let layers = layers.collect::<Result<_>>()?;
     let own_head = || linear("", &Projection::new("lm_head", vocabulary, hidden));
@@ -119,7 +129,8 @@ fn walk<M, V>(
         Some(Err(Error::Checkpoint(CheckpointError::Missing(_)))) => Head::Absent,
         Some(head) => Head::Own(head?.weight),
     };
-    Ok(Parts { embeddings, layers, norm: gains("", &Gains { name: "norm", len: hidden })?, head })
+    let norm = vector("", &Vector::Gains { name: "norm", len: hidden })?;
+    Ok(Parts { embeddings, layers, norm, head })
 }
 
 /// The bytes of weights that a rank would hold. This reads no weights, and fails as loading would
@@ -132,25 +143,22 @@ pub fn weight_bytes<D: Device>(
 ) -> Result<usize> {
     let (mut matrices, mut vectors) = (0_usize, 0);
     let on_matrix = |stack: Stack| {
-        matrices = matrices.saturating_add(ops.weight_bytes(stack.matrix));
+        matrices = matrices.saturating_add(ops.encoded_weight_bytes(stack.matrix));
         Ok(())
     };
-    walk(checkpoint, partition, rank, on_matrix, |_, len| {
-        vectors += len * size_of::<f32>();
+    walk(checkpoint, partition, rank, on_matrix, |pieces| {
+        vectors += pieces.iter().map(|(_, held)| held.len() * size_of::<f32>()).sum::<usize>();
         Ok(())
     })?;
     Ok(matrices.saturating_add(vectors))
 }
 
-fn read_gains(tensor: &Tensor, len: usize) -> Result<Vec<f32>> {
-    let mut stored = vec![0.0_f32; len];
-    let bytes = &mut cast_slice_mut(&mut stored)[..len * tensor.dtype().size()];
-    tensor.read_rows(0, bytes)?;
-    Ok(match tensor.dtype() {
-        DType::Bf16 => cast_slice::<_, bf16>(bytes).iter().map(|gain| gain.to_f32()).collect(),
-        DType::F16 => cast_slice::<_, f16>(bytes).iter().map(|gain| gain.to_f32()).collect(),
-        _ => stored,
-    })
+fn read_vector(pieces: &[Piece]) -> Result<Vec<f32>> {
+    let mut values = Vec::new();
+    for (tensor, held) in pieces {
+        values.extend(&tensor.values(0, 1)?[held.clone()]);
+    }
+    Ok(values)
 }
 
 type Slot<D, O> = Arc<Mutex<Option<Arc<Weights<D, O>>>>>;
@@ -194,8 +202,8 @@ impl<D: Device, O: Ops<D>> SharedWeights<D, O> {
             checkpoint,
             partition,
             rank,
-            |stack| ops.weight(stack.matrix, |first, out| stack.read(first, out)),
-            |tensor, len| Ok(device.buffer(&read_gains(&tensor, len)?)?),
+            |stack| ops.encoded_weight(stack.matrix, |first, out| stack.read(first, out)),
+            |pieces| Ok(device.buffer(&read_vector(pieces)?)?),
         )?;
         Ok(slot.insert(Arc::new(weights)).clone())
     }

@@ -72,20 +72,99 @@ fn head_dim_comes_from_the_config() {
 }
 
 #[test]
-fn rope_theta_is_found_in_every_place_and_never_assumed() {
+fn rope_theta_is_found_in_every_place() {
     for theta in [json!(1_000_000), json!(1e6)] {
         let old = json!({"rope_parameters": null, "rope_scaling": null, "rope_theta": theta});
         assert_eq!(config_with(old), config_with(json!({})));
     }
     let other = config_with(json!({"rope_parameters": {"rope_theta": 5e6}}));
     assert_ne!(other.rope.frequencies(16), config_with(json!({})).rope.frequencies(16));
-    let text = config_text(&json!({"rope_parameters": {"rope_type": "default"}}));
-    assert_refused(Config::from_json(&text), "no `rope_theta`");
+    let absent = config_with(json!({"rope_parameters": null}));
+    assert_eq!(absent, config_with(json!({"rope_parameters": {"rope_theta": 10_000}})));
+}
+
+#[test]
+fn fields_mean_what_they_mean_to_transformers() {
+    let yarn = |original| json!({"type": "yarn", "factor": 4, "original_max_position_embeddings": original});
+    let qwen2 =
+        |bias| json!({"model_type": "qwen2", "architectures": null, "attention_bias": bias});
+    let llama = |positions: Value| json!({"model_type": "llama", "architectures": null, "max_position_embeddings": positions});
+    for (given, same) in [
+        (
+            json!({"rope_scaling": yarn(64), "original_max_position_embeddings": 512}),
+            json!({"rope_scaling": yarn(512)}),
+        ),
+        (json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), json!({})),
+        (
+            json!({"use_sliding_window": true, "layer_types": null, "max_window_layers": 2, "sliding_window": 8}),
+            json!({}),
+        ),
+        (
+            json!({"use_sliding_window": true, "layer_types": null, "max_window_layers": 0, "sliding_window": null}),
+            json!({}),
+        ),
+        (qwen2(true), qwen2(false)),
+        (llama(Value::Null), llama(json!(2048))),
+    ] {
+        assert_eq!(config_with(given.clone()), config_with(same), "{given}");
+    }
+}
+
+#[test]
+fn yarn_does_not_replace_a_scaling_that_the_model_was_trained_with() {
+    for (name, kind) in
+        [("llama", "`llama3`"), ("qwen2", "`linear`"), ("gguf/llama-4-heads.gguf", "`llama3`")]
+    {
+        let mut checkpoint = Checkpoint::open(fixture(name)).unwrap();
+        let before = checkpoint.config().clone();
+        for option in ["yarn:2", "yarn:2:64"] {
+            assert_refused(checkpoint.try_scale_rope(option.parse().unwrap()), kind);
+            checkpoint.scale_rope(option.parse().unwrap());
+            assert_eq!(*checkpoint.config(), before);
+        }
+    }
+}
+
+#[test]
+fn a_stored_output_layer_that_differs_is_not_tied() {
+    let folder =
+        renamed(
+            |name| if name.contains("embed") { vec![name, "lm_head.weight"] } else { vec![name] },
+        );
+    let path = folder.path().join(WEIGHTS);
+    let tied = Checkpoint::open(folder.path()).unwrap();
+    assert!(tied.config().tied_embeddings);
+    let mut expected = read(&tied, "lm_head.weight", &[101, 32]);
+    // The output layer is stored first. Only its last weight changes.
+    let mut bytes = fs::read(&path).unwrap();
+    let start = bytes.windows(expected.len()).position(|stored| stored == expected).unwrap();
+    *expected.last_mut().unwrap() ^= 1;
+    bytes[start..start + expected.len()].copy_from_slice(&expected);
+    fs::write(&path, bytes).unwrap();
+    let untied = Checkpoint::open(folder.path()).unwrap();
+    assert_eq!(read(&untied, "lm_head.weight", &[101, 32]), expected);
+    assert_ne!(read(&untied, "embed_tokens.weight", &[101, 32]), expected);
+}
+
+#[test]
+fn weights_that_are_overwritten_after_opening_are_an_error() {
+    let (folder, gguf) = (copy_of("qwen3-tied"), copy_of("gguf"));
+    let gguf = gguf.path().join("qwen3-tied.gguf");
+    for (model, file) in [(folder.path(), folder.path().join(WEIGHTS)), (&gguf, gguf.clone())] {
+        // A coarse clock might not tell the copy from the next write.
+        let old = fs::File::options().write(true).open(&file).unwrap();
+        old.set_modified(std::time::UNIX_EPOCH).unwrap();
+        let checkpoint = Checkpoint::open(model).unwrap();
+        fs::write(&file, fs::read(&file).unwrap()).unwrap();
+        let norm = checkpoint.tensor("norm.weight", &[32]).unwrap();
+        let outcome = norm.read_rows(0, &mut vec![0; 32 * norm.dtype().size()]);
+        assert_refused(outcome, "it changed while it was being read");
+    }
 }
 
 #[test]
 fn frequencies_equal_those_of_transformers() {
-    for name in ["qwen3-tied", "qwen3-untied-sharded", "qwen3-yarn", "llama"] {
+    for name in ["qwen3-tied", "qwen3-untied-sharded", "qwen3-yarn", "llama", "qwen2"] {
         let config = Config::read(fixture(name).join("config.json")).unwrap();
         let bytes = fs::read(fixture(name).join("expected.safetensors")).unwrap();
         let expected = SafeTensors::deserialize(&bytes).unwrap().tensor("frequencies").unwrap();
@@ -118,7 +197,20 @@ fn what_is_not_supported_is_refused_by_name() {
         (json!({"architectures": ["Qwen3ForTokenClassification"]}), "Qwen3ForTokenClassification"),
         (json!({"quantization_config": {"quant_method": "awq"}}), "`awq` is not supported"),
         (json!({"attention_bias": true}), "`attention_bias` is not supported"),
-        (json!({"use_sliding_window": true}), "`use_sliding_window` is not supported"),
+        (
+            json!({"use_sliding_window": true, "layer_types": null, "sliding_window": 8, "max_window_layers": 1}),
+            "`use_sliding_window` is not supported",
+        ),
+        (json!({"is_causal": false}), "`is_causal`, is not supported"),
+        (
+            json!({"per_layer_config": {"0": {"head_dim": 8}}}),
+            "`per_layer_config` is not supported",
+        ),
+        (
+            json!({"transformers_weights": "a.safetensors"}),
+            "`transformers_weights` is not supported",
+        ),
+        (json!({"rope_parameters": {"full_attention": {}}}), "by layer type is not supported"),
         (json!({"layer_types": ["sliding_attention"]}), "`sliding_attention` is not supported"),
         (json!({"hidden_act": "gelu"}), "`gelu` is not supported"),
         (json!({"num_experts": 128}), "mixture of experts"),

@@ -36,7 +36,8 @@ impl CpuBackend {
         let Rank { comm, cpu, isa, .. } = rank;
         let split = plan::resolve_model(rank, options, checkpoint)?;
         let grid = Grid::new(cpu, comm, &split, Work::Model)?;
-        let choices = all_gather_text(comm, &options.activations.resolve(*isa).to_string())?;
+        let choice = options.activations.resolve_for(*isa, checkpoint.main_encoding());
+        let choices = all_gather_text(comm, &choice.to_string())?;
         let activations = choices[0].parse().map_err(headspan_qwen3::Error::from)?;
         // Keys and values are far inside f16's range, and it has three more bits than bf16.
         let automatic = Automatic { kv_cache: KvCache::F16, activations };
@@ -54,7 +55,8 @@ impl CpuBackend {
             needed = needed.saturating_add(bytes as u64);
         }
         let (node, available) = (comm.node_of(comm.rank()), available_memory().unwrap_or(u64::MAX));
-        let room = Room::after_weights(DeviceKind::Cpu, node, needed, available)?;
+        let room = Room::after_weights(DeviceKind::Cpu, node, needed, available)
+            .map_err(|error| error.advised(checkpoint))?;
         Ok(Self { grid, ops, attention, setup, room })
     }
 

@@ -53,7 +53,8 @@ impl CudaBackend {
             needed = needed.saturating_add(weight_bytes(checkpoint, grid.partition(), user, &ops)?);
         }
         let free = gpu.device.free_memory().map_err(LaunchError::from)?;
-        let room = Room::after_weights(DeviceKind::Cuda, gpu.users[0], needed as u64, free as u64)?;
+        let room = Room::after_weights(DeviceKind::Cuda, gpu.users[0], needed as u64, free as u64)
+            .map_err(|error| error.advised(checkpoint))?;
         Ok(Self { grid, ops, attention, setup, room })
     }
 

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use headspan_generate::hub::HubError;
-use headspan_qwen3::{CheckpointError, ConfigError};
+use headspan_qwen3::{Checkpoint, CheckpointError, ConfigError};
 
 use crate::launch::{DeviceKind, LaunchError};
 
@@ -10,9 +10,19 @@ use crate::launch::{DeviceKind, LaunchError};
 #[non_exhaustive]
 pub enum Error {
     /// The model's name is neither a folder nor a repository's.
-    #[error("there is no model at `{}`: give the folder that holds its config.json, \
+    #[error("there is no model at `{}`: give the folder that holds its config.json, a GGUF file, \
         or a hub repository such as Qwen/Qwen3-0.6B", .0.display())]
     NoFolder(PathBuf),
+    /// A repository or a folder has not just one GGUF model that fits what was asked for.
+    #[error("{}", no_choice(place, tag.as_deref(), models))]
+    GgufChoice {
+        /// The repository or the folder.
+        place: String,
+        /// The quantisation or the file that was asked for.
+        tag: Option<String>,
+        /// The models that it has, each by its first file.
+        models: Vec<String>,
+    },
     /// An option was given for a GPU, and only the CPU has it.
     #[error("{option} is only for the CPU: on CUDA, use {instead}")]
     CpuOnly {
@@ -56,6 +66,20 @@ pub enum Error {
         if *device == DeviceKind::Cpu { "--weights q8 takes about half as much as bf16" }
         else { "more ranks, with --parallel-strategy headwise, divide them" })]
     WeightMemory {
+        /// Whose memory it is.
+        device: DeviceKind,
+        /// The bytes that the ranks there would hold.
+        needed: u64,
+        /// The bytes that they can have.
+        available: u64,
+    },
+    /// Like [`WeightMemory`](Self::WeightMemory), for weights that come in blocks.
+    #[error("the model is too large for memory: its weights need {} ({})",
+        shortfall(*device, *needed, *available),
+        if *device == DeviceKind::Cpu { "use a smaller quantisation, or more nodes" }
+        else { "on CUDA, block weights are decoded to 16 bits; \
+            more ranks, with --parallel-strategy headwise, divide them" })]
+    BlockWeightMemory {
         /// Whose memory it is.
         device: DeviceKind,
         /// The bytes that the ranks there would hold.
@@ -120,6 +144,18 @@ pub enum Error {
 }
 
 impl Error {
+    /// Gives a lack of memory the advice that suits this checkpoint.
+    pub(super) fn advised(self, checkpoint: &Checkpoint) -> Self {
+        match self {
+            Self::WeightMemory { device, needed, available }
+                if checkpoint.main_encoding().is_quantised() =>
+            {
+                Self::BlockWeightMemory { device, needed, available }
+            }
+            other => other,
+        }
+    }
+
     pub(super) fn check_range(what: &'static str, actual: usize, most: usize) -> Result<()> {
         (1..=most).contains(&actual).then_some(()).ok_or(Self::Range { what, actual, most })
     }
@@ -127,6 +163,15 @@ impl Error {
 
 /// The result of loading or running a model.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+fn no_choice(place: &str, tag: Option<&str>, models: &[String]) -> String {
+    let listed = models.join(", ");
+    match tag {
+        _ if models.is_empty() => format!("{place} has no GGUF model"),
+        Some(tag) => format!("{place} has no GGUF model for `{tag}`, only {listed}"),
+        None => format!("{place} has several GGUF models, so name one of {listed}"),
+    }
+}
 
 fn shortfall(device: DeviceKind, needed: u64, available: u64) -> String {
     let place = if device == DeviceKind::Cpu { "node" } else { "GPU" };

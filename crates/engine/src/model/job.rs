@@ -58,11 +58,11 @@ impl Job {
         source: &ModelSource,
         progress: &mut dyn FnMut(Progress<'_>),
     ) -> Result<Option<Engine>> {
-        let opened = source.open(progress).map(|(mut checkpoint, folder)| {
+        let opened = source.open(progress).and_then(|(mut checkpoint, folder)| {
             if let Some(scaling) = self.options.rope_scaling {
-                checkpoint.scale_rope(scaling);
+                checkpoint.try_scale_rope(scaling)?;
             }
-            (Arc::new(checkpoint), folder)
+            Ok((Arc::new(checkpoint), folder))
         });
         if !self.holds_root {
             let checkpoint = opened.map(|(checkpoint, _)| checkpoint);

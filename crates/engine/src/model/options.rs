@@ -75,6 +75,7 @@ impl EngineOptions {
         let (option, instead) = match self {
             _ if self.launch.device != DeviceKind::Cuda => return Ok(()),
             Self { weights: WeightFormat::Q8, .. } => ("--weights q8", "native"),
+            Self { activations: Activations::Q8, .. } => ("--activations q8", "auto, bf16 or f32"),
             Self { kv_cache: KvCache::Q8, .. } => ("--kv-cache q8", "bf16, f16 or f32"),
             Self { algorithm: Algorithm::Standard, .. } => {
                 ("--attention-algo standard", "online_softmax or serial")

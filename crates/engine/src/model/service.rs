@@ -1,6 +1,5 @@
 //! What every rank runs: wait for the model's files, load its share, and then obey rank 0.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::mem;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -10,7 +9,7 @@ use headspan_attention::Attention;
 use headspan_comm::{Comm, Op};
 use headspan_ops::Ops;
 use headspan_parallel::Partition;
-use headspan_qwen3::{Checkpoint, Config, Input, Model, Values};
+use headspan_qwen3::{Checkpoint, Input, Model, Values};
 use headspan_tensor::Device;
 
 use super::backend::{CpuBackend, CpuWeights};
@@ -198,19 +197,9 @@ fn run_step<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>>(
     }
 }
 
-/// What tells models apart, although each node may keep its copy under another path. Training
-/// changes every tensor, so one from each layer stands for the rest.
+/// What tells models apart, although each node may keep its copy under another path.
 fn describe(checkpoint: &Checkpoint) -> [(&'static str, String); 2] {
-    let config @ &Config { layers, hidden, intermediate, .. } = checkpoint.config();
-    let mut hasher = DefaultHasher::new();
-    for layer in 0..layers {
-        let name = format!("layers.{layer}.mlp.up_proj.weight");
-        // Loading reports a tensor that is missing or unreadable.
-        if let Ok(tensor) = checkpoint.tensor(&name, &[intermediate, hidden]) {
-            let mut row = vec![0; hidden * tensor.dtype().size()];
-            tensor.read_rows(0, &mut row).map(|()| row).ok().hash(&mut hasher);
-        }
-    }
-    let fingerprint = format!("the fingerprint {:016x}", hasher.finish());
+    let config = checkpoint.config();
+    let fingerprint = format!("the fingerprint {:016x}", checkpoint.fingerprint());
     [("the model", format!("{config:?}")), ("the model's weights", fingerprint)]
 }

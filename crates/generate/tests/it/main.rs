@@ -1,8 +1,10 @@
 //! The crate against a scripted model, recorded templates and a small hub on the loopback address.
 
 mod chat;
+mod declared;
 mod files;
 mod generation;
+mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
 #[cfg(feature = "hub")]

@@ -26,6 +26,12 @@ pub(crate) struct Scripted {
     pub(crate) tokens_fed: usize,
 }
 
+impl Scripted {
+    pub(crate) fn new(script: impl Fn(&[u32]) -> Vec<(u32, f32)> + 'static) -> Self {
+        Self { script: Box::new(script), sequences: Default::default(), tokens_fed: 0 }
+    }
+}
+
 impl Model for Scripted {
     type Error = Error;
 
@@ -65,8 +71,7 @@ pub(crate) fn generator(
     ] {
         fs::write(folder.path().join(name), format!("\u{feff}{content}")).unwrap();
     }
-    let model = Scripted { script: Box::new(script), sequences: Default::default(), tokens_fed: 0 };
-    Generator::new(model, TextFiles::read(folder.path()).unwrap())
+    Generator::new(Scripted::new(script), TextFiles::read(folder.path()).unwrap())
 }
 
 /// A generator that answers a prompt of one token with `reply`, and then ends.

@@ -87,6 +87,10 @@ pub struct ModelWork {
     pub tied_embeddings: bool,
     /// How its weights are held.
     pub weights: Weights,
+    /// The bytes of one weight of the embeddings, if they are not what `weights` says.
+    pub embedding_bytes: Option<f64>,
+    /// The same for the output layer.
+    pub output_bytes: Option<f64>,
     /// Whether a prefill's attention multiplies in bf16 where that is faster.
     pub bf16_attention: bool,
     /// What it is asked to do.
@@ -103,6 +107,8 @@ impl Default for ModelWork {
             vocabulary: 151_936,
             tied_embeddings: true,
             weights: Weights::Bf16,
+            embedding_bytes: None,
+            output_bytes: None,
             bf16_attention: true,
             request: Request::default(),
         }
@@ -188,9 +194,11 @@ impl<'a> Steps<'a> {
     pub(super) fn footprint(&self) -> Footprint {
         let ModelWork { cache, hidden, vocabulary, request, .. } = *self.work;
         let spans = self.partition.shape().spans as f64;
-        let tables = if self.work.tied_embeddings { 1.0 } else { 2.0 };
         let layer: f64 = self.products.iter().map(|product| self.held_bytes(product)).sum();
-        let table = self.held_bytes(&Product::new(vocabulary, hidden));
+        let table = |weight_bytes| {
+            self.held_bytes(&Product { weight_bytes, ..Product::new(vocabulary, hidden) })
+        };
+        let output = if self.work.tied_embeddings { 0.0 } else { table(self.work.output_bytes) };
 
         let cached = self.batch as f64
             * (request.prompt as f64 + request.decode as f64)
@@ -201,7 +209,7 @@ impl<'a> Steps<'a> {
         let widest = self.products.iter().map(|product| product.inputs).max().unwrap_or(0);
         let widths = 3.0 * hidden as f64 + self.own_qkv() + self.attended + 2.5 * widest as f64;
         Footprint {
-            shared: cache.layers as f64 * layer + tables * table,
+            shared: cache.layers as f64 * layer + table(self.work.embedding_bytes) + output,
             own: cached * self.head_share * cache.bytes_per_token() as f64
                 + step / spans * widths * ACTIVATION_BYTES,
             root: 0.0,
@@ -271,7 +279,8 @@ impl<'a> Steps<'a> {
             + gather(heads, self.attended);
 
         let embedding = heads.all_gather(own_tokens * hidden as f64 * ACTIVATION_BYTES) * 2.0;
-        let output = Product::new(vocabulary, hidden);
+        let output =
+            Product { weight_bytes: self.work.output_bytes, ..Product::new(vocabulary, hidden) };
         layer * cache.layers as f64
             + embedding
             + self.linear(&output, spans.ranks, sequences as f64) * f64::from(predicts)

@@ -1,75 +1,45 @@
-//! Where each tensor lies in a folder's safetensors files.
+//! The tensors of a folder's safetensors files.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
-use std::sync::Arc;
 
 use headspan_files::{InputFile, MAX_JSON_BYTES, SafetensorsHeader};
-use headspan_tensor::DType;
+use headspan_gguf::Encoding;
 use safetensors::tensor::Dtype;
 use serde::Deserialize;
 
 use super::CheckpointError;
+use super::error::{damaged, unreadable};
+use super::stored::{Files, Stored};
 
-#[derive(Debug)]
-pub(super) struct Files(HashMap<String, Stored>);
-
-#[derive(Debug)]
-pub(super) struct Stored {
-    shard: Arc<InputFile>,
-    offset: u64,
-    dtype: Dtype,
-    shape: Vec<usize>,
-}
-
-impl Files {
-    pub(super) fn open(folder: &Path) -> Result<Self, CheckpointError> {
-        let mut tensors = HashMap::new();
-        for path in shard_paths(folder)? {
-            let shard = Arc::new(InputFile::open(&path).map_err(unreadable(&path))?);
-            let SafetensorsHeader { metadata, data_start, .. } =
-                SafetensorsHeader::read(shard.reader(), shard.size(), MAX_JSON_BYTES)
-                    .map_err(unreadable(&path))?;
-            for (name, info) in metadata.tensors() {
-                let stored = Stored {
-                    shard: shard.clone(),
-                    offset: data_start + info.data_offsets.0 as u64,
-                    dtype: info.dtype,
-                    shape: info.shape.clone(),
-                };
-                let name = name.strip_prefix("model.").unwrap_or(&name);
-                if tensors.insert(name.to_owned(), stored).is_some() {
-                    return Err(damaged(&path, format!("`{name}` is stored twice")));
-                }
+pub(super) fn open(folder: &Path) -> Result<Files, CheckpointError> {
+    let (mut files, mut tensors) = (Vec::new(), BTreeMap::new());
+    for path in shard_paths(folder)? {
+        let shard = InputFile::open(&path).map_err(unreadable(&path))?;
+        let SafetensorsHeader { metadata, data_start, .. } =
+            SafetensorsHeader::read(shard.reader(), shard.size(), MAX_JSON_BYTES)
+                .map_err(unreadable(&path))?;
+        for (name, info) in metadata.tensors() {
+            let stored = Stored {
+                file: files.len(),
+                offset: data_start + info.data_offsets.0 as u64,
+                encoding: match info.dtype {
+                    Dtype::BF16 => Ok(Encoding::BF16),
+                    Dtype::F16 => Ok(Encoding::F16),
+                    Dtype::F32 => Ok(Encoding::F32),
+                    other => Err(other.to_string()),
+                },
+                shape: info.shape.clone(),
+                interleaved_head: None,
+            };
+            let name = name.strip_prefix("model.").unwrap_or(&name);
+            if tensors.insert(name.to_owned(), stored).is_some() {
+                return Err(damaged(&path, format!("`{name}` is stored twice")));
             }
         }
-        Ok(Self(tensors))
+        files.push(shard);
     }
-
-    pub(super) fn get(&self, name: &str) -> Option<&Stored> {
-        self.0.get(name)
-    }
-}
-
-impl Stored {
-    pub(super) fn check(&self, name: &str, shape: &[usize]) -> Result<DType, CheckpointError> {
-        let name = name.to_owned();
-        let dtype = match self.dtype {
-            Dtype::BF16 => DType::Bf16,
-            Dtype::F16 => DType::F16,
-            Dtype::F32 => DType::F32,
-            other => return Err(CheckpointError::DType { name, dtype: other.to_string() }),
-        };
-        if self.shape != shape {
-            let (expected, actual) = (shape.to_vec(), self.shape.clone());
-            return Err(CheckpointError::Shape { name, expected, actual });
-        }
-        Ok(dtype)
-    }
-
-    pub(super) fn read(&self, offset: usize, out: &mut [u8]) -> Result<(), CheckpointError> {
-        self.shard.read_at(self.offset + offset as u64, out).map_err(unreadable(self.shard.path()))
-    }
+    Ok(Files { files, tensors })
 }
 
 fn shard_paths(folder: &Path) -> Result<BTreeSet<PathBuf>, CheckpointError> {
@@ -100,26 +70,4 @@ fn shard_paths(folder: &Path) -> Result<BTreeSet<PathBuf>, CheckpointError> {
         }
     };
     weight_map.into_values().map(locate).collect()
-}
-
-fn unreadable(path: &Path) -> impl FnOnce(headspan_files::Error) -> CheckpointError {
-    use headspan_files::Error;
-    move |error| match error {
-        Error::LfsPointer => CheckpointError::LfsPointer(path.into()),
-        Error::CutOff { expected, actual } => {
-            CheckpointError::CutOff { path: path.into(), expected, actual }
-        }
-        Error::LongHeader { max, .. } => damaged(
-            path,
-            format!(
-                "it does not start as a safetensors file does, or its header has over {max} bytes"
-            ),
-        ),
-        Error::Damaged(reason) => damaged(path, reason),
-        other => CheckpointError::Read { path: path.into(), cause: other.into() },
-    }
-}
-
-fn damaged(path: &Path, reason: impl ToString) -> CheckpointError {
-    CheckpointError::Damaged { path: path.into(), reason: reason.to_string() }
 }

@@ -8,9 +8,17 @@ use std::f64::consts::TAU;
 use std::fmt;
 use std::str::FromStr;
 
-use serde_json::Map;
+use serde_json::{Map, Value};
 
-use super::{ConfigError, Fields, MAX_CONTEXT, invalid, unsupported};
+use super::json::Fields;
+use super::{Architecture, ConfigError, MAX_CONTEXT, invalid, unsupported};
+
+/// The base of the first Llamas, whose files do not state it.
+const DEFAULT_BASE: f64 = 10_000.0;
+
+/// The parameters of every scaling, which may also stand at the top level.
+const COMMON: [&str; 2] = ["rope_theta", "partial_rotary_factor"];
+const ORIGINAL: &str = "original_max_position_embeddings";
 
 /// A rotary embedding: a base, and perhaps a scaling that lengthens the context.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -19,11 +27,12 @@ pub struct Rope {
     scaling: Scaling,
 }
 
-/// Both scalings slow by `factor` the pairs that turn few times in the `original` context, leave
+/// YaRN and Llama 3 slow by `factor` the pairs that turn few times in the `original` context, leave
 /// alone those that turn many times, and blend between.
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Scaling {
     None,
+    Linear { factor: f64 },
     Yarn { factor: f64, original: usize, turns: Turns, truncate: bool, attention_factor: f64 },
     Llama3 { factor: f64, original: usize, turns: Turns },
 }
@@ -63,6 +72,7 @@ impl Rope {
         let plain = 1.0 / period;
         match self.scaling {
             Scaling::None => plain,
+            Scaling::Linear { factor } => plain / factor as f32,
             Scaling::Yarn { factor, original, turns, truncate, .. } => {
                 let pair_with = |turns: f64| {
                     head_dim as f64 * libm::log(original as f64 / (turns * TAU))
@@ -104,50 +114,112 @@ impl Rope {
         }
     }
 
-    pub(super) fn rescaled(&self, scaling: RopeScaling, context: usize) -> Self {
+    pub(super) fn rescaled(
+        &self,
+        scaling: RopeScaling,
+        context: usize,
+    ) -> Result<Self, ConfigError> {
         let RopeScaling { factor, original } = scaling;
         let original = original.unwrap_or(match self.scaling {
             Scaling::None => context,
-            Scaling::Yarn { original, .. } | Scaling::Llama3 { original, .. } => original,
+            Scaling::Yarn { original, .. } => original,
+            Scaling::Linear { .. } => return Err(not_rescalable("linear")),
+            Scaling::Llama3 { .. } => return Err(not_rescalable("llama3")),
         });
         let (turns, attention_factor) = (YARN_TURNS, yarn_magnitude(factor, 1.0));
         let scaling = Scaling::Yarn { factor, original, turns, truncate: true, attention_factor };
-        Self { base: self.base, scaling }
+        Ok(Self { base: self.base, scaling })
     }
 
-    pub(super) fn parse(config: Fields<'_>, positions: usize) -> Result<Self, ConfigError> {
-        // Version 4's `rope_scaling` wins, since people add it by hand to version 5's files.
-        let mut parameters = Map::new();
-        for field in ["rope_theta", "partial_rotary_factor"] {
-            parameters.extend(config.value(field).map(|value| (field.into(), value.clone())));
-        }
-        for field in ["rope_parameters", "rope_scaling"] {
-            let mut more: Map<_, _> = config.get(field, "an object")?.unwrap_or_default();
-            if let Some(kind) = more.remove("type") {
-                more.entry("rope_type").or_insert(kind);
-            }
-            parameters.extend(more);
-        }
+    pub(super) fn parse(
+        config: Fields<'_>,
+        positions: usize,
+        architecture: &Architecture,
+    ) -> Result<Self, ConfigError> {
+        let parameters = parameters(config)?;
         let fields = Fields(&parameters);
-        let base = fields.positive("rope_theta")?.ok_or(ConfigError::Missing("rope_theta"))?;
+        let base = fields.positive("rope_theta")?.unwrap_or_else(|| {
+            if !architecture.may_omit_theta {
+                tracing::warn!("the model does not give its `rope_theta`: using {DEFAULT_BASE}");
+            }
+            DEFAULT_BASE
+        });
         if base <= 1.0 {
             return Err(invalid("rope_theta", base, "above 1"));
         }
         if fields.positive("partial_rotary_factor")?.is_some_and(|part| part != 1.0) {
             return Err(unsupported("`partial_rotary_factor`".into(), "it must be 1"));
         }
-        Ok(Self { base, scaling: Scaling::parse(fields, positions)? })
+        // A length at the top level wins over one among the parameters.
+        let own = |fields: Fields<'_>| fields.optional_size(ORIGINAL, MAX_CONTEXT);
+        let original = own(config)?.or(own(fields)?).unwrap_or(positions);
+        let scaling = Scaling::parse(fields, positions, original)?;
+        for (key, _) in
+            parameters.iter().filter(|(key, value)| !value.is_null() && !scaling.reads(key, fields))
+        {
+            tracing::warn!("the model's RoPE parameter `{}` is not applied", key.escape_debug());
+        }
+        Ok(Self { base, scaling })
     }
 }
 
+/// RoPE's parameters from every place that may have them.
+fn parameters(config: Fields<'_>) -> Result<Map<String, Value>, ConfigError> {
+    let mut parameters = Map::new();
+    for field in COMMON {
+        parameters.extend(config.value(field).map(|value| (field.into(), value.clone())));
+    }
+    for field in ["rope_parameters", "rope_scaling"] {
+        let mut more: Map<_, _> = config.get(field, "an object")?.unwrap_or_default();
+        if more.contains_key("full_attention") {
+            return Err(unsupported(format!("`{field}` by layer type"), "give one set for all"));
+        }
+        if let Some(kind) = more.remove("type") {
+            more.entry("rope_type").or_insert(kind);
+        }
+        // Version 4's `rope_scaling` wins, since people add it by hand to version 5's files.
+        if !more.is_empty() {
+            parameters.retain(|key, _| COMMON.contains(&key.as_str()));
+        }
+        parameters.extend(more.into_iter().filter(|(_, value)| !value.is_null()));
+    }
+    Ok(parameters)
+}
+
+pub(crate) fn not_rescalable(kind: &str) -> ConfigError {
+    let what = format!("YaRN in place of the model's own `{kind}` RoPE scaling");
+    unsupported(what, "the model was trained with that")
+}
+
 impl Scaling {
-    fn parse(fields: Fields<'_>, positions: usize) -> Result<Self, ConfigError> {
+    fn reads(&self, key: &str, fields: Fields<'_>) -> bool {
+        let own: &[&str] = match self {
+            Self::None if fields.value("rope_type").is_some_and(|kind| kind == "dynamic") => {
+                &["factor"]
+            }
+            Self::None => &[],
+            Self::Linear { .. } => &["factor"],
+            Self::Yarn { .. } => &[
+                "factor",
+                "attention_factor",
+                "beta_fast",
+                "beta_slow",
+                "mscale",
+                "mscale_all_dim",
+                "truncate",
+            ],
+            Self::Llama3 { .. } => &["factor", "low_freq_factor", "high_freq_factor"],
+        };
+        [own, &COMMON, &["rope_type", ORIGINAL]].iter().any(|keys| keys.contains(&key))
+    }
+
+    fn parse(fields: Fields<'_>, positions: usize, original: usize) -> Result<Self, ConfigError> {
         let required = |field| fields.positive(field)?.ok_or(ConfigError::Missing(field));
-        let original = fields.optional_size("original_max_position_embeddings", MAX_CONTEXT)?;
-        let original = original.unwrap_or(positions);
         match fields.get::<String>("rope_type", "a name")?.as_deref() {
             None if fields.value("factor").is_some() => Err(ConfigError::Missing("rope_type")),
-            None | Some("default") => Ok(Self::None),
+            // The dynamic scaling starts only past `positions`, where our context ends.
+            None | Some("default" | "dynamic") => Ok(Self::None),
+            Some("linear") => Ok(Self::Linear { factor: required("factor")? }),
             Some("yarn") => {
                 let factor = fields.positive("factor")?;
                 let factor = factor.unwrap_or(positions as f64 / original as f64);
@@ -178,8 +250,8 @@ impl Scaling {
                 Ok(Self::Llama3 { factor: required("factor")?, original, turns })
             }
             Some(other) => Err(unsupported(
-                format!("the RoPE type `{other}`"),
-                "only `default`, `yarn` and `llama3` are",
+                format!("the RoPE type `{}`", other.escape_debug()),
+                "only `default`, `linear`, `dynamic`, `yarn` and `llama3` are",
             )),
         }
     }

@@ -11,7 +11,8 @@ fn every_fixture_matches_by_prefill_in_chunks_and_token_by_token() {
     let by_algorithm = [Algorithm::Standard, Algorithm::Serial]
         .map(|algorithm| Setup { algorithm, ..Setup::exact() });
     for setup in by_isa.chain(by_algorithm) {
-        for name in ["qwen3-tied", "qwen3-untied-sharded", "qwen3-yarn", "qwen3-16-heads", "llama"]
+        for name in
+            ["qwen3-tied", "qwen3-untied-sharded", "qwen3-yarn", "qwen3-16-heads", "llama", "qwen2"]
         {
             let Fixture { checkpoint, tokens, logits } = Fixture::open(name);
             setup.run(&checkpoint, |model| {
