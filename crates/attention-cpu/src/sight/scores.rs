@@ -57,8 +57,9 @@ impl<R: Real, V: Vector<Scalar = R>> Scores<'_, V> {
                     for (key, scores) in keys.clone().zip(all) {
                         let (key, scores) = (of_key(key), &mut scores[first..][..V::LANES]);
                         let mut new = [R::ZERO; MAX_LANES];
+                        V::load(self.simd, scores).store(&mut new);
                         for lane in 0..V::LANES {
-                            new[lane] = formula(scores[lane], rows[lane], key);
+                            new[lane] = formula(new[lane], rows[lane], key);
                         }
                         V::load(self.simd, &new).store(scores);
                     }
@@ -105,18 +106,19 @@ impl<R: Real, V: Vector<Scalar = R>> Scores<'_, V> {
         let Range { start, end } = self.keys;
         match self.lanes {
             Lanes::Rows { width } => {
-                for corner in (start / V::LANES * V::LANES..end).step_by(V::LANES) {
-                    let mut square = [V::splat(self.simd, R::ZERO); MAX_LANES];
+                // Two plain loops run twice as fast as one that checks which keys are wanted.
+                let zero = V::splat(self.simd, R::ZERO);
+                let mut columns = [zero; TILE];
+                for corner in (0..TILE / V::LANES).map(|square| square * V::LANES) {
+                    let mut square = [zero; MAX_LANES];
                     for lane in 0..V::LANES {
                         square[lane] = V::load(self.simd, &biases[lane][corner..]);
                     }
                     transpose_square(&mut square);
-                    for (key, column) in (corner..).zip(&square[..V::LANES]) {
-                        if (start..end).contains(&key) {
-                            let scores = &mut self.values[(key - start) * width + first..];
-                            add_vector(&mut scores[..V::LANES], *column);
-                        }
-                    }
+                    columns[corner..][..V::LANES].copy_from_slice(&square[..V::LANES]);
+                }
+                for (scores, &column) in self.values.chunks_exact_mut(width).zip(&columns[start..end]) {
+                    add_vector(&mut scores[first..][..V::LANES], column);
                 }
             }
             Lanes::Keys { stride } => {
@@ -150,7 +152,8 @@ impl<R: Real, V: Vector<Scalar = R>> Scores<'_, V> {
                 self.keys.start.max(first)..self.keys.end.min(first + WORD),
                 |row| (visible[row] >> first) as u32,
                 |key| 1_u32 << (key % WORD),
-                |score, word, bit| if word & bit == 0 { R::NEG_INFINITY } else { score },
+                // Adding zero keeps the compiler from a masked store, which is slow on AMD's CPUs.
+                |score, word, bit| if word & bit == 0 { R::NEG_INFINITY } else { score + R::ZERO },
             );
         }
     }
