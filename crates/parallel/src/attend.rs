@@ -6,13 +6,16 @@
 //! the ranks of a *ring* share heads and each holds a span of the tokens, so partial results are
 //! joined, in a fixed order.
 
+mod agree;
 mod from_root;
 mod shards;
 mod spans;
+mod tensors;
 
 use std::fmt;
 
-use headspan_attention::{Attention, Operand, Output, Problem, Storage};
+pub use headspan_attention::Call;
+use headspan_attention::{Attention, Problem, Storage};
 use headspan_comm::Comm;
 use headspan_tensor::Device;
 
@@ -21,29 +24,9 @@ use self::shards::Shards;
 use self::spans::Spans;
 use crate::{Error, Grid, Partition, Result, Split, Work};
 
-/// The operands of one call, and the place for its result.
-pub struct Call<'a, D: Device, Q: Storage, K: Storage> {
-    /// The queries.
-    pub q: Operand<'a, D, Q>,
-    /// The keys.
-    pub k: Operand<'a, D, K>,
-    /// The values.
-    pub v: Operand<'a, D, K>,
-    /// Where the result goes.
-    pub out: Output<'a, D, Q::Accumulator>,
-}
-
-impl<D: Device, Q: Storage, K: Storage> fmt::Debug for Call<'_, D, Q, K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Call").field(&self.q).field(&self.k).field(&self.v).field(&self.out).finish()
-    }
-}
-
-impl<D: Device, Q: Storage, K: Storage> Call<'_, D, Q, K> {
-    fn check(&self, problem: &Problem) -> Result<()> {
-        problem.check_queries(&self.q, &self.out)?;
-        Ok(problem.check_keys(&self.k, &self.v)?)
-    }
+fn check<D: Device, Q: Storage, K: Storage>(call: &Call<D, Q, K>, problem: &Problem) -> Result<()> {
+    problem.check_queries(&call.q, &call.out)?;
+    Ok(problem.check_keys(&call.k, &call.v)?)
 }
 
 /// One problem, planned on the ranks of a communicator, with queries of type `Q` and keys and
@@ -75,7 +58,14 @@ where
     K: Storage<Accumulator = Q::Accumulator>,
 {
     /// Plans `problem`, which has whole sequences and is the same on every rank, masks included.
+    ///
+    /// # Errors
+    /// On every rank, if any has another problem or `split` than rank 0, or they are wrong.
     pub fn new(kernel: A, comm: &C, problem: &Problem, split: &Split) -> Result<Self> {
+        if comm.size() > 1 {
+            let settings = agree::settings(problem, split, [Q::DTYPE, K::DTYPE]);
+            agree::check(kernel.device(), comm, &settings)?;
+        }
         let work = Work::Attention { kv_heads: problem.heads.kv, queries: problem.queries() };
         let grid = Grid::new(kernel.device(), comm, split, work)?;
         let shards = Shards::new(problem, grid.partition())?;
@@ -101,7 +91,7 @@ where
     /// on a row.
     pub fn attend_sharded(&mut self, call: Call<'_, D, Q, K>) -> Result<()> {
         let _span = tracing::debug_span!("attend_sharded").entered();
-        call.check(self.shard())?;
+        check(&call, self.shard())?;
         self.spans.attend(&self.grid, call)
     }
 
@@ -112,7 +102,7 @@ where
         let Self { grid, shards, spans, post } = self;
         match (grid.rank(), call) {
             (0, Some(call)) => {
-                call.check(&shards.whole)?;
+                check(&call, &shards.whole)?;
                 if grid.world().size() == 1 {
                     spans.attend(grid, call)
                 } else {

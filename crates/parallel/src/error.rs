@@ -48,6 +48,14 @@ pub enum Error {
         /// The rank that was called wrongly.
         rank: usize,
     },
+    /// The ranks were given different problems.
+    #[error("ranks 0 and {rank} disagree on {what}")]
+    Disagree {
+        /// The first rank that differs from rank 0.
+        rank: usize,
+        /// The first thing that differs there.
+        what: &'static str,
+    },
     /// The kernel refused or failed.
     #[error(transparent)]
     Attention(#[from] headspan_attention::Error),

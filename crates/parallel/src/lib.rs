@@ -15,6 +15,8 @@ mod wire;
 pub use attend::{Call, SplitAttention};
 pub use error::{Error, Result};
 pub use grid::Grid;
+pub use headspan_attention::{Mask, Options, Problem, Tensors};
+pub use headspan_tensor::{Tensor, ndarray};
 pub use partition::Partition;
 pub use shares::Shares;
 pub use step::{Chunk, Step, StepLayout};
