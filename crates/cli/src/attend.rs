@@ -25,8 +25,8 @@ use crate::{exit, output};
 
 const HELP: &str = "\
 The input is a .bin case, or a .npz or .safetensors with arrays q, k and v, shaped [tokens, d],
-[heads, tokens, d] or [batch, heads, tokens, d], and perhaps mask and expected. The result is
-verified if the input holds an expected one.
+[heads, tokens, d] or [batch, heads, tokens, d], and perhaps mask (or attn_mask) and expected. The
+result is verified if the input holds an expected one.
 
 Examples:
   headspan attend qkv.npz --causal --output result.npy
@@ -43,6 +43,9 @@ pub(crate) struct Args {
     /// What each score is multiplied by [default: 1/√dk]
     #[arg(long, value_name = "X", value_parser = finite, allow_negative_numbers = true)]
     scale: Option<f64>,
+    /// Turn each score into X · tanh(score / X), before the mask is added
+    #[arg(long, value_name = "X", value_parser = softcap, allow_negative_numbers = true)]
+    softcap: Option<f64>,
     #[command(flatten)]
     attention: AttentionArgs,
 }
@@ -150,6 +153,11 @@ fn finite(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or("expected a finite number")
 }
 
+fn softcap(text: &str) -> Result<f64, &'static str> {
+    let cap = text.parse().ok().filter(|cap| (1e-30..=1e30).contains(cap));
+    cap.ok_or("expected a number from 1e-30 to 1e30")
+}
+
 fn not_negative(text: &str) -> Result<f64, &'static str> {
     finite(text).ok().filter(|&number| number >= 0.0).ok_or("expected a number from zero up")
 }
@@ -167,7 +175,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let Input { case, result_shape, is_f64, expected } =
         Input::read(&args.input, args.attention.mask())?;
     let file = args.output.as_deref().map(OutputFile::create).transpose()?;
-    let case = Arc::new(case.with_scale(args.scale));
+    let case = Arc::new(case.with_scale(args.scale).with_softcap(args.softcap));
     let outcome = attend(&options, Some(case))?.context("rank 0 is in another process")?;
 
     if let Some((mut file, format)) = file.zip(format) {

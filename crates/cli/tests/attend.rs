@@ -66,7 +66,7 @@ fn number(report: &Value, field: &str) -> f64 {
 }
 
 /// Each fixture with an expected result, its options, and the error allowed in its type.
-const SOLVED: [(&str, f64); 11] = [
+const SOLVED: [(&str, f64); 12] = [
     ("numpy.bin", 1e-12),
     ("plain.npz", 1e-5),
     ("compressed.npz", 1e-5),
@@ -78,6 +78,7 @@ const SOLVED: [(&str, f64); 11] = [
     ("padding_mask.npz", 1e-12),
     ("additive_mask.safetensors", 1e-5),
     ("window.npz --window 3 --scale 1", 1e-12),
+    ("softcap.npz --softcap 0.75", 1e-12),
 ];
 
 const SPLITS: [&str; 5] = ["auto", "rows", "headwise", "sequence", "hybrid"];

@@ -62,7 +62,9 @@ impl Inputs {
     ) -> Result<Self> {
         let (mut indices, mut unused) = ([None::<usize>; 5], Vec::new());
         for (index, (name, _)) in arrays.iter().enumerate() {
-            match Self::NAMES.iter().position(|known| name.eq_ignore_ascii_case(known)) {
+            // PyTorch's and ONNX's name for it.
+            let role = if name.eq_ignore_ascii_case("attn_mask") { "mask" } else { name };
+            match Self::NAMES.iter().position(|known| role.eq_ignore_ascii_case(known)) {
                 None => unused.push(name),
                 Some(role) => {
                     if let Some(other) = indices[role].replace(index) {
@@ -80,7 +82,7 @@ impl Inputs {
         let (q, k, v, [.., mask, expected]) = (required(0)?, required(1)?, required(2)?, indices);
         let sizes = indices.into_iter().flatten().map(|index| arrays[index].1);
         Self::ensure_room(sizes.fold(0, u64::saturating_add))?;
-        // An `attn_mask` that is left out in silence would give a plausible, wrong result.
+        // A `bias` that is left out in silence would give a plausible, wrong result.
         if !unused.is_empty() {
             output::warn(format_args!("the arrays {} are not used", listed(unused.into_iter())));
         }

@@ -178,6 +178,7 @@ pub struct Case {
     pub(super) shape: Shape,
     pub(super) mask: Mask,
     pub(super) scale: Option<f64>,
+    pub(super) softcap: Option<f64>,
     pub(super) data: Data,
 }
 
@@ -205,7 +206,7 @@ impl Case {
     /// An unmasked case with the scale `1/√dk`. Fails unless `data` has that shape.
     pub fn new(shape: Shape, data: Data) -> Result<Self> {
         shape.check()?;
-        let case = Self { shape, mask: Mask::none(), scale: None, data };
+        let case = Self { shape, mask: Mask::none(), scale: None, softcap: None, data };
         let actual = with_types!(case, |typed| [typed.q.len(), typed.k.len(), typed.v.len()]);
         for ((name, actual), expected) in
             ["q", "k", "v"].into_iter().zip(actual).zip(shape.lengths())
@@ -229,6 +230,11 @@ impl Case {
     /// Replaces the scale; `None` is `1/√dk`.
     pub fn with_scale(self, scale: Option<f64>) -> Self {
         Self { scale, ..self }
+    }
+
+    /// Replaces the [soft cap](Problem::softcap).
+    pub fn with_softcap(self, softcap: Option<f64>) -> Self {
+        Self { softcap, ..self }
     }
 
     /// Its sizes.
@@ -258,7 +264,7 @@ impl Case {
     pub(super) fn problem(&self) -> Problem {
         let Shape { batch, queries, keys, .. } = self.shape;
         let mut problem = Problem::new(self.shape.of_heads(), vec![(queries, keys); batch]);
-        problem.scale = self.scale.unwrap_or(problem.scale);
+        (problem.scale, problem.softcap) = (self.scale.unwrap_or(problem.scale), self.softcap);
         problem.with_mask(self.mask.clone())
     }
 }

@@ -14,10 +14,12 @@ pub(super) fn outline(comm: &impl Comm, case: Option<&Case>) -> Result<Case> {
     let [batch, heads, kv_heads, queries, keys, key_dim, value_dim, precision] =
         sizes(comm, [batch, heads, kv_heads, queries, keys, key_dim, value_dim, precision])?;
     let scale = values(comm, case.and_then(|case| case.scale).as_slice())?.pop();
+    let softcap = values(comm, case.and_then(|case| case.softcap).as_slice())?.pop();
     Ok(Case {
         shape: Shape { batch, heads, kv_heads, queries, keys, key_dim, value_dim },
         mask: mask(comm, case.map_or_else(Mask::none, |case| case.mask.clone()))?,
         scale,
+        softcap,
         data: Data::random(Shape::default(), Precision::ALL[precision], 0)?,
     })
 }
@@ -29,6 +31,18 @@ fn mask(comm: &impl Comm, mut mask: Mask) -> Result<Mask> {
     )?;
     (mask.causal, mask.window, mask.sinks) =
         (causal == 1, (has_window == 1).then_some(window), sinks);
+    let [lookahead, top_left] = sizes(comm, [mask.lookahead, mask.top_left.into()])?;
+    (mask.lookahead, mask.top_left) = (lookahead, top_left == 1);
+    // A case has at least one sequence and one head, so an empty list is none.
+    let lengths = mask.key_lengths.as_deref().unwrap_or_default().iter().map(|&len| len as u64);
+    let lengths = values(comm, &Vec::from_iter(lengths))?;
+    if !lengths.is_empty() {
+        mask = mask.with_key_lengths(lengths.into_iter().map(|len| len as usize));
+    }
+    let slopes = values(comm, mask.alibi.as_deref().unwrap_or_default())?;
+    if !slopes.is_empty() {
+        mask = mask.with_alibi(slopes);
+    }
     mask.blocks = blocks(comm, mask.blocks.as_ref())?;
     mask.dense = dense(comm, mask.dense.as_ref())?;
     Ok(mask)
