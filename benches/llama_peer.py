@@ -1,29 +1,23 @@
-"""llama.cpp on Qwen3-0.6B's shape with random weights: writing the GGUF files, and timing them."""
+"""llama.cpp on Qwen3-0.6B's shape with random weights, through its Python package."""
 
-import ctypes
+import json
 import logging
 import os
 import random
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-import gguf
 import llama_cpp
-import numpy as np
 
-LAYERS, HIDDEN, INTERMEDIATE, VOCABULARY = 28, 1024, 3072, 151936
-HEADS, KV_HEADS, HEAD_DIM = 16, 8, 128
+import write_gguf
+from side_by_side import Speed, cpu_name
+from write_gguf import VOCABULARY
+
 VERSION = llama_cpp.__version__
-
-
-class Speed(NamedTuple):
-    """Tokens per second."""
-
-    prefill: float
-    decode: float
+MIXES = {"bf16": "bf16", "q8": "q8_0"}
+MICRO_BATCHES = [128, 256, 512]
+TUNING_TOKENS = 512
 
 
 def cache_folder() -> Path:
@@ -33,72 +27,13 @@ def cache_folder() -> Path:
     return folder
 
 
-def tensor_shapes() -> Iterator[tuple[str, tuple[int, ...]]]:
-    yield "token_embd", (VOCABULARY, HIDDEN)  # Tied: also the output matrix.
-    yield "output_norm", (HIDDEN,)
-    layer = {
-        "attn_norm": (HIDDEN,),
-        "attn_q": (HEADS * HEAD_DIM, HIDDEN),
-        "attn_k": (KV_HEADS * HEAD_DIM, HIDDEN),
-        "attn_v": (KV_HEADS * HEAD_DIM, HIDDEN),
-        "attn_q_norm": (HEAD_DIM,),
-        "attn_k_norm": (HEAD_DIM,),
-        "attn_output": (HIDDEN, HEADS * HEAD_DIM),
-        "ffn_norm": (HIDDEN,),
-        "ffn_gate": (INTERMEDIATE, HIDDEN),
-        "ffn_up": (INTERMEDIATE, HIDDEN),
-        "ffn_down": (HIDDEN, INTERMEDIATE),
-    }
-    for index in range(LAYERS):
-        for name, shape in layer.items():
-            yield f"blk.{index}.{name}", shape
-
-
-def write_bf16(path: Path) -> None:
-    writer = gguf.GGUFWriter(path, "qwen3")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
-    writer.add_block_count(LAYERS)
-    writer.add_context_length(40960)
-    writer.add_embedding_length(HIDDEN)
-    writer.add_feed_forward_length(INTERMEDIATE)
-    writer.add_head_count(HEADS)
-    writer.add_head_count_kv(KV_HEADS)
-    writer.add_key_length(HEAD_DIM)
-    writer.add_value_length(HEAD_DIM)
-    writer.add_rope_freq_base(1e6)
-    writer.add_layer_norm_rms_eps(1e-6)
-    writer.add_vocab_size(VOCABULARY)
-    writer.add_tokenizer_model("no_vocab")
-    rng = np.random.default_rng(0)
-    for name, shape in tensor_shapes():
-        if len(shape) == 1:
-            writer.add_tensor(f"{name}.weight", np.ones(shape, np.float32))
-        else:
-            values = (rng.random(shape, np.float32) - np.float32(0.5)) * np.float32(0.07)
-            upper_halves = (values.view(np.uint32) >> 16).astype(np.uint16)
-            bf16 = gguf.GGMLQuantizationType.BF16
-            writer.add_tensor(f"{name}.weight", upper_halves.view(np.uint8), raw_dtype=bf16)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def write_q8(path: Path) -> None:
-    params = llama_cpp.llama_model_quantize_default_params()
-    params.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0
-    source = bytes(model_file("bf16"))
-    if llama_cpp.llama_model_quantize(source, bytes(path), ctypes.byref(params)) != 0:
-        sys.exit("llama.cpp could not quantise the model")
-
-
 def model_file(weights: str) -> Path:
     """The GGUF file with `bf16` or `q8` weights, written on first use."""
     path = cache_folder() / f"qwen3-0.6b-random-{weights}.gguf"
     if not path.exists():
         print(f"Writing {path}", file=sys.stderr)
         unfinished = path.with_suffix(".part")
-        {"bf16": write_bf16, "q8": write_q8}[weights](unfinished)
+        write_gguf.write(unfinished, write_gguf.SHAPES["0.6b"], MIXES[weights])
         unfinished.rename(path)
     return path
 
@@ -144,3 +79,17 @@ class Llama:
         speed = Speed(prompt / feed(prompt), decode / sum(feed(1) for _ in range(decode)))
         llama_cpp.llama_free(context)
         return speed
+
+
+def best_micro_batch(llama: Llama, weights: str, flash: bool) -> int:
+    path = cache_folder() / "micro-batches.json"
+    known: dict[str, int] = json.loads(path.read_text()) if path.exists() else {}
+    key = f"{cpu_name()}, {VERSION}, {llama.threads}, {weights}, {flash}"
+    if key not in known:
+        print(f"Finding llama.cpp's best micro-batch: {weights}, {flash=}", file=sys.stderr)
+        known[key] = max(
+            MICRO_BATCHES,
+            key=lambda size: llama.speed(TUNING_TOKENS, 1, flash=flash, micro_batch=size).prefill,
+        )
+        path.write_text(json.dumps(known, indent=2))
+    return known[key]

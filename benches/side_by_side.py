@@ -9,9 +9,22 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
 # OpenMP's threads spin for up to 0.2 s after their last work, which would slow the next contestant.
 SETTLE_SECONDS = 0.25
+
+
+class Speed(NamedTuple):
+    """Tokens per second."""
+
+    prefill: float
+    decode: float
+
+
+def medians(speeds: list[Speed]) -> Speed:
+    return Speed(*map(median, zip(*speeds, strict=True)))
 
 
 def positive(text: str) -> int:
