@@ -128,7 +128,7 @@ fn through_bytes(input: &[f32], encoding: Encoding) -> Vec<f64> {
 /// Tokens, rows, blocks of 32 (rounded up to the type's) and a seed.
 fn shapes() -> impl Strategy<Value = (usize, usize, usize, u64)> {
     (
-        select(&[1, 1, 2, 3, 4, 5, 6, 7, 9, 17][..]),
+        select(&[1, 1, 2, 4, 5, 16, 17, 33, 34, 38][..]),
         select(&[1, 7, 16, 17, 33, 70][..]),
         select(&[1, 3, 8, 9, 17, 33][..]),
         any::<u64>(),
@@ -140,7 +140,7 @@ fn columns(slices: usize, encoding: Encoding) -> usize {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 12, failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 16, failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn every_type_multiplies_its_decoded_weights((tokens, rows, slices, seed) in shapes()) {
@@ -228,7 +228,7 @@ fn many_tokens_get_the_bits_of_few() {
             CpuOps::new(Cpu::new(2).unwrap()).with_activations(activations),
         );
         let together = stored.product(&mut ops, &input);
-        let apart = input.chunks(35 * columns).flat_map(|few| stored.product(&mut ops, few));
+        let apart = input.chunks(13 * columns).flat_map(|few| stored.product(&mut ops, few));
         assert_eq!(bits(&together), bits(&apart.collect::<Vec<_>>()), "{encoding}");
     }
 }
@@ -264,7 +264,7 @@ fn extreme_weights_and_inputs_overflow_nothing() {
         for code in [0, u8::MAX >> (8 - scheme.bits)] {
             let stored = flat(encoding, code);
             for (_, mut ops) in each_isa(1, Activations::Q8) {
-                for input in input.chunks(256).chain([&input[..]]) {
+                for input in input.chunks(256).chain([&input[..], &input.repeat(7)]) {
                     stored.assert_product(input, &stored.product(&mut ops, input));
                 }
             }
@@ -278,7 +278,7 @@ fn levels_that_follow_the_signs_of_the_inputs_overflow_nothing() {
     let block = [&[0, 0x3c][..], &[127, 128].repeat(16)].concat();
     let stored = Stored { matrix: EncodedMatrix::new(1, 32, Encoding::Q8_0), bytes: block };
     for (_, mut ops) in each_isa(1, Activations::Q8) {
-        for tokens in [1, 6] {
+        for tokens in [1, 6, 36] {
             for product in stored.product(&mut ops, &[127.0, -127.0].repeat(16 * tokens)) {
                 assert!((product / (16.0 * 255.0 * 127.0) - 1.0).abs() < 1e-6, "{product}");
             }

@@ -78,6 +78,8 @@ impl Packing {
 pub struct CpuWeight {
     pub(super) packing: Packing,
     panel_words: usize,
+    /// The words of [`DECODED_COLUMNS`] of a panel.
+    stage_words: usize,
     memory: Pages,
 }
 
@@ -134,7 +136,8 @@ impl CpuWeight {
             }
         });
         let error = failure().take();
-        error.map_or(Ok(Self { packing, panel_words, memory }), Err)
+        let stage_words = packing.words(DECODED_COLUMNS);
+        error.map_or(Ok(Self { packing, panel_words, stage_words, memory }), Err)
     }
 
     /// Some whole panels.
@@ -142,10 +145,13 @@ impl CpuWeight {
         &self.memory[panels.start * self.panel_words..panels.end * self.panel_words]
     }
 
-    /// Some columns of one panel, which are whole steps or blocks.
+    /// Some columns of one panel, which start and end at multiples of [`DECODED_COLUMNS`] or at
+    /// the panel's end.
     pub(super) fn columns(&self, panel: usize, columns: Range<usize>) -> &[u32] {
-        let words = self.packing.words(columns.start)..self.packing.words(columns.end);
-        &self.panels(panel..panel + 1)[words]
+        let at = |column: usize| {
+            self.panel_words.min(column.div_ceil(DECODED_COLUMNS) * self.stage_words)
+        };
+        &self.panels(panel..panel + 1)[at(columns.start)..at(columns.end)]
     }
 
     /// Unpacks one row, which is how a tied embedding is looked up.

@@ -9,7 +9,7 @@
 //! to its output, in order of depth. The two sums are exact integers, so the bits depend on neither
 //! the tile, the threads nor the vector instruction set.
 //!
-//! Everything is written once, over a [`ByteUnit`] and a [`Layout`]. Only packing and unpacking are
+//! Everything is written once, over a [`ByteUnit`] and a [`Layout`]. Only what packs or unpacks is
 //! compiled for each type: types with the same arithmetic share the rest.
 
 // Register tiles are indexed arrays: the loops unroll, and iterators' closures might not inline.
@@ -31,6 +31,7 @@ mod input;
 mod layout;
 mod multiply;
 mod pack;
+pub(super) mod stream;
 mod unpack;
 
 use headspan_gguf::Encoding;
@@ -40,8 +41,8 @@ use headspan_simd::{MAX_LANES, Simd, Target, Vector, with_byte_unit};
 
 use super::linear::staged::{self, Stage, Step};
 use layout::{Layout, TYPES};
-use multiply::ByteTiles;
-pub(super) use multiply::STREAMS;
+use multiply::Multiplier;
+use stream::{FEW_TOKENS, MOST_TILES, Streamed};
 
 type Floats<U> = <<U as ByteUnit>::Simd as Simd>::F32;
 
@@ -51,6 +52,9 @@ const fn lanes<U: ByteUnit>() -> usize {
 
 static LAYOUTS: [Layout; TYPES] = Layout::ALL;
 
+/// From this many tokens on, unpacking once into L1 beats unpacking in registers for every tile.
+const STAGING_TOKENS: usize = 33;
+
 /// The columns that are decoded at once: whole blocks of every type.
 pub(super) const DECODED_COLUMNS: usize = MAX_LEN;
 /// The words that decoding them needs on the way. No group takes more than 6 vectors for 16 columns.
@@ -59,7 +63,8 @@ pub(super) const DECODING_WORDS: usize = DECODED_COLUMNS / 16 * 6 * MAX_LANES;
 /// The kernels that are compiled for each type.
 struct OfType<U> {
     to_bytes: fn(U, &[u32], bool, &mut [u32]),
-    one_token: fn(U, &[u32], &[u32], &mut [f32]),
+    one_token: fn(U, Streamed),
+    few_tokens: fn(U, Streamed),
 }
 
 /// The kernels that are compiled for each arithmetic.
@@ -109,7 +114,8 @@ impl BlockKernel {
         let all = const {
             &each_type!(|TYPE| OfType {
                 to_bytes: unpack::to_bytes::<U, TYPE>,
-                one_token: multiply::one_token::<U, TYPE>,
+                one_token: stream::multiply::<U, TYPE, 1, 1>,
+                few_tokens: stream::multiply::<U, TYPE, FEW_TOKENS, MOST_TILES>,
             })
         };
         &all[self.index]
@@ -117,7 +123,7 @@ impl BlockKernel {
 
     fn shared<U: ByteUnit>(self, _: U) -> &'static Shared<U> {
         fn tiles<U: ByteUnit, const TYPE: usize>(unit: U, stage: Stage) {
-            staged::multiply_tiles(ByteTiles::<U, TYPE>(unit), stage);
+            staged::multiply_tiles(Multiplier::<U, TYPE>(unit), stage);
         }
         let all = const {
             &each_type!(|TYPE| Shared {
@@ -170,12 +176,22 @@ impl BlockKernel {
         });
     }
 
-    /// Writes the products of one token and whole panels to `sums`, which has a vector for each
-    /// and room for a multiple of [`STREAMS`].
-    pub(super) fn multiply_one(self, panels: &[u32], input: &[u32], sums: &mut [f32]) {
-        with_byte_unit!(self.unit, |unit| (self.of_type(unit).one_token)(
-            unit, panels, input, sums
-        ));
+    /// The tokens of a tile, if a product of so many tokens is best [streamed](Self::stream).
+    pub(super) fn streaming_tile(self, tokens: usize) -> Option<usize> {
+        // Bytes need no unpacking. Staging them pays only for its larger tile, which needs more
+        // registers than runs leave.
+        let Layout { scheme, arithmetic, .. } = self.layout();
+        let never_staged = scheme.bits == 8 && arithmetic.runs(self.products()) > 1;
+        let streams =
+            (tokens < STAGING_TOKENS || never_staged) && stream::streams_on(self.target().isa());
+        streams.then_some(if tokens == 1 { 1 } else { FEW_TOKENS })
+    }
+
+    pub(super) fn stream(self, tile_tokens: usize, product: Streamed) {
+        with_byte_unit!(self.unit, |unit| {
+            let OfType { one_token, few_tokens, .. } = *self.of_type(unit);
+            (if tile_tokens == 1 { one_token } else { few_tokens })(unit, product)
+        });
     }
 
     /// Unpacks whole blocks of a panel for [`multiply_tiles`](Self::multiply_tiles).

@@ -4,14 +4,15 @@ use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
 use headspan_simd::panel::{Format, Kernel, Tile};
-use headspan_simd::{Isa, Target, dispatch};
+use headspan_simd::{Isa, MAX_LANES, Target, dispatch};
 
 use super::direct::Direct;
 use super::staged::{self, Stage, Staging, TILE_TOKENS};
 use super::widened::{self, FloatTiles};
-use super::{STREAMING_TOKENS, Task, aligned};
+use super::{Task, aligned};
 use crate::cpu::CpuWeight;
-use crate::cpu::blocks::{BlockKernel, DECODED_COLUMNS, DECODING_WORDS, STREAMS};
+use crate::cpu::blocks::stream::{FEW_TOKENS, MOST_TILES, STREAMS, Streamed};
+use crate::cpu::blocks::{BlockKernel, DECODED_COLUMNS, DECODING_WORDS};
 use crate::cpu::weight::{Kernels, Packing, Rounding};
 
 /// From this many tokens on, widening 16-bit weights once beats widening them in every tile.
@@ -20,12 +21,13 @@ const WIDENING_TOKENS: usize = 48;
 /// The most tokens of a direct task. Its panels stay in L2, so more tokens fetch them less often,
 /// until the inputs no longer stay in L3.
 const DIRECT_TOKENS: usize = 528;
-/// The largest staged task, whose sums and share of the inputs stay in L2.
-const STAGED_TASK: Tile = Tile { tokens: 264, panels: 8 };
+/// The largest task of the other methods. What it goes through more than once stays in L2.
+const TASK: Tile = Tile { tokens: 264, panels: 8 };
 
-/// The columns of a stage of bytes where twice as many would not fit in half of L1, or would leave
-/// memory idle for too long while a few tokens are multiplied.
-const SHORT_STAGE: usize = 256;
+/// The columns of a stage of bytes, which then fills about half of L1 or less.
+fn byte_stage_columns(target: Target) -> usize {
+    if target.lanes::<f32>() < MAX_LANES { 2 * DECODED_COLUMNS } else { DECODED_COLUMNS }
+}
 
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Method {
@@ -36,8 +38,8 @@ pub(super) enum Method {
     Decoded(BlockKernel),
     /// Staged: blocks as bytes.
     Unpacked(BlockKernel),
-    /// Blocks, unpacked in registers for one token.
-    OneToken(BlockKernel),
+    /// Blocks, unpacked in registers for each tile of so many tokens.
+    Streamed(BlockKernel, usize),
 }
 
 /// A thread's room for the first stage.
@@ -51,8 +53,10 @@ impl Method {
     pub(super) fn choose(packing: Packing, tokens: usize) -> Self {
         match (packing.kernels, packing.rounding) {
             (Kernels::Blocks(kernel), Rounding::None | Rounding::Bf16) => Self::Decoded(kernel),
-            (Kernels::Blocks(kernel), Rounding::Bytes) if tokens == 1 => Self::OneToken(kernel),
-            (Kernels::Blocks(kernel), Rounding::Bytes) => Self::Unpacked(kernel),
+            (Kernels::Blocks(kernel), Rounding::Bytes) => match kernel.streaming_tile(tokens) {
+                Some(tile_tokens) => Self::Streamed(kernel, tile_tokens),
+                None => Self::Unpacked(kernel),
+            },
             (Kernels::Panel(kernel), _) => {
                 // With 16 registers a tile is too small to hide the widening.
                 let widens = kernel.target().isa() == Isa::Avx2
@@ -72,7 +76,7 @@ impl Method {
     pub(super) fn tile(self, target: Target) -> Tile {
         match self {
             Self::Direct(direct) => direct.tile,
-            Self::OneToken(_) => Tile { tokens: 1, panels: STREAMS },
+            Self::Streamed(_, tokens) => Tile { tokens, panels: STREAMS },
             Self::Widened(_) | Self::Decoded(_) | Self::Unpacked(_) => {
                 Tile { tokens: TILE_TOKENS, panels: staged::tile_panels(target) }
             }
@@ -83,9 +87,7 @@ impl Method {
     pub(super) fn task(self) -> Tile {
         match self {
             Self::Direct(direct) => Tile { tokens: DIRECT_TOKENS, panels: direct.tile.panels },
-            Self::Widened(_) | Self::Decoded(_) | Self::Unpacked(_) | Self::OneToken(_) => {
-                STAGED_TASK
-            }
+            Self::Widened(_) | Self::Decoded(_) | Self::Unpacked(_) | Self::Streamed(..) => TASK,
         }
     }
 
@@ -94,7 +96,7 @@ impl Method {
         match self {
             Self::Direct(direct) => direct.input_words(),
             Self::Widened(_) | Self::Decoded(_) => columns,
-            Self::Unpacked(kernel) | Self::OneToken(kernel) => {
+            Self::Unpacked(kernel) | Self::Streamed(kernel, _) => {
                 columns / kernel.step().columns * kernel.step().input_words
             }
         }
@@ -118,10 +120,13 @@ impl Method {
                 let out = &mut tile[place * widened::STEP.input_words..];
                 dispatch!(target, |_simd| widened::prepare(token, rounds, swaps, out));
             }
-            Self::Unpacked(kernel) => {
-                kernel.quantise(token, TILE_TOKENS, &mut tile[place * kernel.step().input_words..]);
+            Self::Unpacked(kernel) | Self::Streamed(kernel, _) => {
+                kernel.quantise(
+                    token,
+                    self.tile(target).tokens,
+                    &mut tile[place * kernel.step().input_words..],
+                );
             }
-            Self::OneToken(kernel) => kernel.quantise(token, 1, tile),
         }
     }
 
@@ -136,8 +141,13 @@ impl Method {
         sums.fill(0.0);
         match self {
             Self::Direct(direct) => direct.run(weight, task, sums),
-            Self::OneToken(kernel) => {
-                kernel.multiply_one(weight.panels(task.panels.clone()), task.inputs, sums);
+            Self::Streamed(kernel, tile_tokens) => {
+                let (width, most) = (task.width, MOST_TILES * FEW_TOKENS);
+                let panels = weight.panels(task.panels.clone());
+                let inputs = task.inputs.chunks(most * self.input_words(columns));
+                for (inputs, sums) in inputs.zip(sums.chunks_mut(most * width)) {
+                    kernel.stream(tile_tokens, Streamed { panels, columns, inputs, sums, width });
+                }
             }
             Self::Widened(kernel) => {
                 let widen = |panel, columns, out: &mut [u32]| {
@@ -154,8 +164,7 @@ impl Method {
                 floats.run(task, &mut room.weights, sums, decode, float_tiles);
             }
             Self::Unpacked(kernel) => {
-                let short = task.tokens <= STREAMING_TOKENS || target.lanes::<f32>() > 8;
-                let stage_columns = if short { SHORT_STAGE } else { 2 * SHORT_STAGE };
+                let stage_columns = byte_stage_columns(target);
                 let bytes = Staging { step: kernel.step(), stage_columns, ..floats };
                 let unpack = |panel, columns: Range<usize>, out: &mut [u32]| {
                     kernel.unpack(weight.columns(panel, columns), out);

@@ -133,6 +133,10 @@ impl Plan {
         let inputs = cpu.scratch::<u32>(to, self.tokens.next_multiple_of(tile.tokens) * words)?;
         cpu.for_each_chunk(inputs, tile.tokens * words, |index, to| {
             let tokens = input[index * tile.tokens * packing.columns..].chunks(packing.columns);
+            if tokens.len() < tile.tokens {
+                // The empty places are multiplied too, and stale bits may be slow subnormals.
+                to.fill(0);
+            }
             for (place, token) in tokens.take(tile.tokens).enumerate() {
                 method.prepare(packing, token, place, to);
             }

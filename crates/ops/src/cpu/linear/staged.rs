@@ -11,18 +11,18 @@ use std::ops::Range;
 
 use headspan_simd::{Simd, Target, Token, Vector, dispatch, prefetch};
 
-use super::{LINE_WORDS, STREAMING_TOKENS, Task, aligned};
+use super::{LINE_WORDS, Task, aligned};
 
 /// The tokens of a tile: with two panels their sums fill 12 of 16 registers, and with four 24 of 32.
 pub(in crate::cpu) const TILE_TOKENS: usize = 6;
 /// The most panels of a tile.
 pub(in crate::cpu) const MAX_PANELS: usize = 4;
 
-const fn panels_of<S: Simd>() -> usize {
+/// The panels of a tile.
+pub(in crate::cpu) const fn panels_of<S: Simd>() -> usize {
     if S::REGISTERS >= 32 { MAX_PANELS } else { MAX_PANELS / 2 }
 }
 
-/// The panels of a tile.
 pub(super) fn tile_panels(target: Target) -> usize {
     fn of<S: Simd>(_: S) -> usize {
         panels_of::<S>()
@@ -47,8 +47,8 @@ pub(in crate::cpu) trait TileKernel: Copy {
     const INPUT_WORDS: usize;
     /// As in [`Step`].
     const WEIGHT_VECTORS: usize;
-    /// The most tokens that it has registers for: a tile's, or half of them.
-    const TOKENS: usize = TILE_TOKENS;
+    /// Whether it has registers for only half of a tile's tokens.
+    const HALF_TILES: bool = false;
     /// Whether integer sums take the registers, so that those in f32 must stay in L1.
     const SUMS_IN_MEMORY: bool;
     const PANELS: usize = panels_of::<Self::Simd>();
@@ -107,36 +107,35 @@ impl Staging {
         let (lanes, panels) = (target.lanes::<f32>(), tile_panels(target));
         let step_words = step.weight_vectors * lanes;
         let weights = aligned(scratch, panels * stage_columns / step.columns * step_words);
-        // The panels of a tile lie far apart, and each moves on to its neighbour in the next round.
+        let (all_steps, stage_steps) = (columns / step.columns, stage_columns / step.columns);
         let (rounds, stages) =
-            (task.panels.len().div_ceil(panels), columns.div_ceil(stage_columns));
-        for index in 0..rounds * stages {
-            // Few tokens wait for the weights, which come fastest in order. Many are larger than
-            // the weights, and their share of a stage stays in L2 through the rounds.
-            let (round, stage) = if task.tokens <= STREAMING_TOKENS {
-                (index / stages, index % stages)
-            } else {
-                (index % rounds, index / rounds)
-            };
-            let these = stage * stage_columns..columns.min((stage + 1) * stage_columns);
-            let steps = these.len() / step.columns;
-            // A slot with no panel keeps what it had, and its sums are not used.
-            let slots = weights.chunks_exact_mut(steps * step_words);
-            for (panel, slot) in task.panels.clone().skip(round).step_by(rounds).zip(slots) {
-                unpack(panel, these.clone(), slot);
+            (task.panels.len().div_ceil(panels), all_steps.div_ceil(stage_steps));
+        let mut run_stage = |round: usize, stage: usize| {
+            let first = stage * stage_steps;
+            let steps = stage_steps.min(all_steps - first);
+            for slot in 0..panels {
+                // The panels of a tile lie far apart, and each moves on to its neighbour next.
+                let panel = task.panels.start + slot * rounds + round;
+                let out = &mut weights[slot * steps * step_words..][..steps * step_words];
+                if panel < task.panels.end {
+                    unpack(panel, first * step.columns..(first + steps) * step.columns, out);
+                } else {
+                    out.fill(0);
+                }
             }
-            let words_before = |column| column / step.columns * TILE_TOKENS * step.input_words;
             multiply(Stage {
                 weights,
                 steps,
-                inputs: &task.inputs[words_before(these.start)..],
-                tile_words: words_before(columns),
+                inputs: &task.inputs[first * TILE_TOKENS * step.input_words..],
+                tile_words: all_steps * TILE_TOKENS * step.input_words,
                 tokens: task.tokens,
                 sums: &mut sums[round * lanes..],
                 token_stride: task.width,
                 panel_stride: rounds * lanes,
             });
-        }
+        };
+        // The inputs outweigh the panels, so their share of a stage stays in L2 through the rounds.
+        (0..stages).for_each(|stage| (0..rounds).for_each(|round| run_stage(round, stage)));
     }
 }
 
@@ -144,12 +143,10 @@ impl Staging {
 pub(in crate::cpu) fn multiply_tiles<K: TileKernel>(kernel: K, mut stage: Stage) {
     let mut first = 0;
     while first < stage.tokens {
-        first += match (stage.tokens - first).min(TILE_TOKENS - first % TILE_TOKENS) {
-            TILE_TOKENS if const { K::TOKENS == TILE_TOKENS } => {
-                multiply_tokens::<K, TILE_TOKENS>(kernel, &mut stage, first)
-            }
-            1 | 2 | 4 => multiply_tokens::<K, 2>(kernel, &mut stage, first),
-            _ => multiply_tokens::<K, 3>(kernel, &mut stage, first),
+        first += if const { !K::HALF_TILES } && stage.tokens - first > TILE_TOKENS / 2 {
+            multiply_tokens::<K, TILE_TOKENS>(kernel, &mut stage, first)
+        } else {
+            multiply_tokens::<K, { TILE_TOKENS / 2 }>(kernel, &mut stage, first)
         };
     }
 }
