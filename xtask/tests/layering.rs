@@ -14,7 +14,7 @@ const BACK_ENDS: &[&str] =
 const MODELS: &[&str] = &["qwen3", "generate"];
 const TEXT: &[&str] = &["generate", "tokenizers", "minijinja"];
 const HTTP: &[&str] = &["hf-hub", "ureq", "reqwest", "hyper", "curl", "http"];
-const TERMINAL: &[&str] = &["clap", "indicatif", "anyhow", "tracing-subscriber"];
+const TERMINAL: &[&str] = &["clap", "indicatif", "tracing-subscriber"];
 
 /// Each crate, in an order in which dependencies only point up, with what it must not know.
 const LAYERS: &[(&str, &[&[&str]])] = &[
@@ -32,11 +32,12 @@ const LAYERS: &[(&str, &[&[&str]])] = &[
     ("attention-cuda", &[RANKS]),
     ("comm-nccl", &[MPI]),
     ("parallel", &[BACK_ENDS, MODELS]),
-    ("launch", &[MODELS, TEXT, HTTP, TERMINAL]),
-    ("tools", &[MODELS, TEXT, HTTP, TERMINAL]),
+    ("launch", &[MODELS, TEXT, HTTP, TERMINAL, &["anyhow"]]),
+    ("tools", &[MODELS, TEXT, HTTP, TERMINAL, &["anyhow"]]),
     ("feed", &[&["simd", "tensor"], RANKS]),
     ("qwen3", &[BACK_ENDS, TEXT, HTTP]),
     ("generate", &[BACK_ENDS]),
+    // It has `anyhow` only through `llguidance`.
     ("engine", &[TERMINAL]),
     ("gke", &[&["simd", "tensor", "comm", "engine"]]),
     // The command: it reaches the back ends only through `launch`, `tools` and `engine`.

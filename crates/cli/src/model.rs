@@ -5,16 +5,18 @@ pub(crate) mod chat;
 pub(crate) mod generate;
 pub(crate) mod logits;
 pub(crate) mod perplexity;
+mod prompts;
 mod reply;
 
 use std::num::NonZeroUsize;
 use std::str::FromStr;
 
 use anyhow::Result;
+use headspan_engine::text::Speculation;
 use headspan_engine::text::hub::Progress;
 use headspan_engine::{
     Activations, Engine, EngineOptions, Error as EngineError, Job, KvCache, ModelSource,
-    RopeScaling, WeightFormat,
+    RopeScaling, SharedEngine, WeightFormat,
 };
 use headspan_parallel::Work;
 use headspan_parallel::cost::Request;
@@ -23,7 +25,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use crate::compute::ComputeArgs;
 use crate::profile::ProfileArgs;
 use crate::strategy::{StrategyArgs, one_of};
-use crate::{exit, output};
+use crate::{exit, output, size};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
@@ -43,6 +45,16 @@ struct ModelArgs {
     /// Lengthen the model's context; add :N for the length that it was trained on
     #[arg(long, value_name = "yarn:FACTOR")]
     rope_scaling: Option<RopeScaling>,
+    /// The most KV cache on a rank, such as 2G [default: most of the free memory]
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    cache_memory: Option<usize>,
+    /// Draft tokens by lookup in the context; auto does wherever that cannot change a reply
+    #[arg(long, value_name = "HOW", default_value = "auto",
+        value_parser = one_of::<Speculation>(&["auto", "off", "lookup"]))]
+    speculate: Speculation,
+    /// A smaller model with the same tokenizer, to draft tokens
+    #[arg(long, value_name = "NAME")]
+    draft_model: Option<String>,
     #[command(flatten)]
     strategy: StrategyArgs,
     #[command(flatten)]
@@ -97,14 +109,48 @@ impl ModelArgs {
         self.profile.report(1).map(drop)
     }
 
+    /// Like [`run`](Self::run), for an engine that serves many threads.
+    #[allow(dead_code)]
+    fn run_shared<T>(
+        &self,
+        source: ModelSource,
+        max_queue: usize,
+        prepare: impl FnOnce() -> Result<T>,
+        work: impl FnOnce(&SharedEngine, T) -> Result<()>,
+    ) -> Result<()> {
+        if let Some((engine, prepared)) = self.load(source, None, prepare)? {
+            let engine = engine.share(max_queue)?;
+            let worked = work(&engine, prepared);
+            // A rank's failure is the cause of whatever went wrong with the work.
+            engine.close()?;
+            worked?;
+        }
+        self.profile.report(1).map(drop)
+    }
+
     /// Like [`run`](Self::run), but returns what `work` gave and leaves the profile to the caller.
     fn run_to_end<T, R>(
         &self,
-        mut source: ModelSource,
+        source: ModelSource,
         sequences: Option<NonZeroUsize>,
         prepare: impl FnOnce() -> Result<T>,
         work: impl FnOnce(&mut Engine, T) -> Result<R>,
     ) -> Result<Option<R>> {
+        let Some((mut engine, prepared)) = self.load(source, sequences, prepare)? else {
+            return Ok(None);
+        };
+        let result = work(&mut engine, prepared)?;
+        engine.close()?;
+        Ok(Some(result))
+    }
+
+    /// Gives the engine and what `prepare` gave, in the process of rank 0.
+    fn load<T>(
+        &self,
+        mut source: ModelSource,
+        sequences: Option<NonZeroUsize>,
+        prepare: impl FnOnce() -> Result<T>,
+    ) -> Result<Option<(Engine, T)>> {
         match (&mut source, &self.revision) {
             (ModelSource::Hub { revision, .. }, Some(asked)) => revision.clone_from(asked),
             (_, Some(_)) => return Err(exit::usage("--revision is only for a model on the hub")),
@@ -124,10 +170,7 @@ impl ModelArgs {
             }
         });
         drop(download);
-        let Some((mut engine, prepared)) = engine?.zip(prepared) else { return Ok(None) };
-        let result = work(&mut engine, prepared)?;
-        engine.close()?;
-        Ok(Some(result))
+        Ok(engine?.zip(prepared))
     }
 
     fn options(&self) -> Result<EngineOptions> {
@@ -140,6 +183,9 @@ impl ModelArgs {
         self.precision.apply(&mut options);
         options.context = self.context;
         options.rope_scaling = self.rope_scaling;
+        options.cache_memory = self.cache_memory.map(|bytes| bytes as u64);
+        options.speculation = self.speculate;
+        options.draft_model = self.draft_model.as_ref().map(ModelSource::from);
         Ok(options)
     }
 }

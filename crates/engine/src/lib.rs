@@ -19,6 +19,7 @@ pub use headspan_tools::{attend, collective_bench, doctor};
 pub use model::Timing;
 pub use model::{
     Engine, EngineOptions, Error, Generation, Job, KvCache, ModelSource, Result, Setup,
+    SharedEngine, Ticket,
 };
 
 #[cfg(doctest)]

@@ -16,6 +16,7 @@ mod options;
 mod protocol;
 mod ranked;
 mod service;
+mod shared;
 mod source;
 
 pub use engine::{Engine, Timing};
@@ -24,4 +25,5 @@ pub use generation::Generation;
 pub use job::Job;
 pub use options::{EngineOptions, KvCache, Setup};
 use ranked::RankedModel;
+pub use shared::{SharedEngine, Ticket};
 pub use source::ModelSource;

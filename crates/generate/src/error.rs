@@ -93,6 +93,23 @@ pub enum Error {
     /// The model does not give its hidden states.
     #[error("this model gives no hidden states, and so no embeddings")]
     NoHiddenStates,
+    /// The model gave back something other than it was asked for.
+    #[error("the model's output is not of the kind that was asked for")]
+    WrongOutput,
+    /// A schema or a grammar is wrong, unsupported or too complex.
+    #[error("the format cannot be enforced: {reason}")]
+    Format {
+        /// What is wrong.
+        reason: String,
+    },
+    /// A prompt, with the reply that was asked for, would not fit in the KV cache even alone.
+    #[error("{tokens} tokens are more than the {capacity} that the KV cache has room for")]
+    CacheTooSmall {
+        /// The tokens that it would have to hold.
+        tokens: usize,
+        /// The most that it can.
+        capacity: usize,
+    },
 }
 
 impl Error {

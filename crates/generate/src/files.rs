@@ -53,9 +53,6 @@ impl TextFiles {
         end_ids: Vec<u32>,
         defaults: &Defaults,
     ) -> Self {
-        if defaults.repetition_penalty.is_some_and(|penalty| penalty != 1.0) {
-            tracing::warn!("the model's `repetition_penalty` is not applied");
-        }
         let samples = defaults.do_sample == Some(true);
         let top_k = defaults.top_k.or(samples.then_some(DEFAULT_TOP_K));
         let sampling = Sampling {
@@ -63,6 +60,8 @@ impl TextFiles {
             top_k: top_k.and_then(|k| k.try_into().ok()),
             top_p: defaults.top_p,
             min_p: defaults.min_p,
+            repetition_penalty: defaults.repetition_penalty,
+            ..Sampling::default()
         };
         Self { tokenizer, template, end_ids, samples, sampling }
     }

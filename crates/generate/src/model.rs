@@ -1,6 +1,8 @@
 //! What a generator needs of a model.
 
-use headspan_feed::{Candidate, Feed, Input, Output, Values, Want};
+mod by_feeds;
+
+use headspan_feed::{Candidate, Feed, Input, Output};
 
 use crate::Error;
 
@@ -24,50 +26,14 @@ pub trait Model {
 
     /// Runs one step, and hands `deliver` what each input wants back.
     ///
-    /// By default each wanted token is a [`feed`](Self::feed) of its own. That cannot give hidden
+    /// By default each wanted token of an input takes a [`feed`](Self::feed). That cannot give hidden
     /// states, so a model that has them should override this.
     fn run(
         &mut self,
         inputs: &[Input<'_>],
         deliver: &mut dyn FnMut(Output<'_>),
     ) -> Result<(), Self::Error> {
-        let vocabulary = self.limits().vocabulary;
-        for (index, input @ Input { sequence, tokens, want, .. }) in inputs.iter().enumerate() {
-            let mut feed = |tokens, wanted| {
-                let mut candidates = self.feed(&[Feed { sequence: *sequence, tokens }], wanted)?;
-                Ok::<_, Self::Error>(candidates.pop().unwrap_or_default())
-            };
-            let (all, mut fed) = (Wanted::new(vocabulary, None), 0);
-            for token in input.wanted_tokens() {
-                let new = &tokens[fed..=token];
-                fed = token + 1;
-                let values = match *want {
-                    Want::Top { k, below, .. } => {
-                        let wanted = Wanted::new(below.min(vocabulary), Some(k));
-                        Values::Top(wanted.select(feed(new, wanted)?).into())
-                    }
-                    Want::Logits { .. } => {
-                        Values::Logits(by_id(feed(new, all)?, vocabulary).into())
-                    }
-                    Want::Chosen { ref ids, .. } => {
-                        let logits = by_id(feed(new, all)?, vocabulary);
-                        let logit = |&token: &u32| {
-                            logits.get(token as usize).ok_or(Error::Token { token, vocabulary })
-                        };
-                        Values::Chosen(
-                            ids.iter().map(|id| logit(id).copied()).collect::<Result<_, _>>()?,
-                        )
-                    }
-                    Want::Hidden { .. } => return Err(Error::NoHiddenStates.into()),
-                    Want::Nothing => continue,
-                };
-                deliver(Output::new(index, token, values));
-            }
-            if fed < tokens.len() {
-                feed(&tokens[fed..], Wanted::new(vocabulary, Some(1)))?;
-            }
-        }
-        Ok(())
+        by_feeds::run(self, inputs, deliver)
     }
 
     /// Empties the sequence `to`, and starts it with the first `len` tokens of `from` if the model
@@ -75,6 +41,57 @@ pub trait Model {
     fn fork(&mut self, from: usize, to: usize, len: usize) -> Result<usize, Self::Error> {
         let _ = (from, len);
         self.truncate(to, 0).map(|()| 0)
+    }
+
+    /// What a scheduler may count on. By default the cache has no limit, and nothing is shared.
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::new(self.limits().sequences)
+    }
+
+    /// Which of the [pools](Capabilities::pools) has a sequence's pages.
+    fn pool(&self, sequence: usize) -> usize {
+        let _ = sequence;
+        0
+    }
+}
+
+/// What a scheduler may count on in a model.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// The sequences that may hold tokens, running or cached. Their ids count from 0.
+    pub sequences: usize,
+    /// The parts of the model that each have a cache of their own, and work at the same time.
+    pub pools: usize,
+    /// The pages that each pool has room for.
+    pub pages: usize,
+    /// The tokens in a page.
+    pub page_tokens: usize,
+    /// The most prompt tokens that a step should give one pool.
+    pub step_tokens: usize,
+    /// Whether [`Model::fork`] shares pages within a pool, and [`Model::truncate`] frees single
+    /// pages. Otherwise a sequence is taken to keep its memory until it is emptied.
+    pub forks: bool,
+    /// Whether several tokens of a sequence in one step are cheap, and have the logits that they
+    /// would have one by one.
+    pub verifies_exactly: bool,
+    /// The width of the hidden states that it gives, or 0 if it gives none.
+    pub embedding_width: usize,
+}
+
+impl Capabilities {
+    /// One pool without a limit, and none of the options.
+    pub const fn new(sequences: usize) -> Self {
+        Self {
+            sequences,
+            pools: 1,
+            pages: usize::MAX,
+            page_tokens: 128,
+            step_tokens: usize::MAX,
+            forks: false,
+            verifies_exactly: false,
+            embedding_width: 0,
+        }
     }
 }
 
@@ -117,26 +134,4 @@ impl Wanted {
     pub const fn new(below: usize, top: Option<usize>) -> Self {
         Self { below, top }
     }
-
-    /// Just these of a model's `candidates`, in the order of [`Values::Top`].
-    fn select(self, mut candidates: Vec<Candidate>) -> Vec<Candidate> {
-        candidates.retain(|candidate| (candidate.id as usize) < self.below);
-        candidates.sort_by(|a, b| {
-            let nan_first = || b.logit.is_nan().cmp(&a.logit.is_nan());
-            b.logit.partial_cmp(&a.logit).unwrap_or_else(nan_first).then(a.id.cmp(&b.id))
-        });
-        candidates.truncate(self.top.unwrap_or(usize::MAX));
-        candidates
-    }
-}
-
-/// One logit for each id. A token that is no candidate is impossible.
-fn by_id(candidates: Vec<Candidate>, vocabulary: usize) -> Vec<f32> {
-    let mut logits = vec![f32::NEG_INFINITY; vocabulary];
-    for Candidate { id, logit } in candidates {
-        if let Some(place) = logits.get_mut(id as usize) {
-            *place = logit;
-        }
-    }
-    logits
 }

@@ -2,11 +2,14 @@
 
 mod cut;
 mod noise;
+mod penalties;
 
 use std::ops::RangeInclusive;
 
 use crate::{Candidate, Error, TextFiles};
+pub(crate) use cut::top_k;
 pub(crate) use noise::Noise;
+pub(crate) use penalties::Penalties;
 
 /// How to choose tokens. What is `None` comes from the model's `generation_config.json`, and a
 /// model that is greedy by default samples once the temperature or a cut-off is set.
@@ -21,6 +24,13 @@ pub struct Sampling {
     pub top_p: Option<f32>,
     /// Keeps the tokens that have this part of the likeliest's probability. 0 keeps all.
     pub min_p: Option<f32>,
+    /// Divides the positive logits, and multiplies the negative ones, of the tokens that are in the
+    /// prompt or the reply. From 0.01 to 100; 1 changes nothing.
+    pub repetition_penalty: Option<f32>,
+    /// Is taken off the logit of each token that is in the reply. From -2 to 2; 0 by default.
+    pub presence_penalty: Option<f32>,
+    /// The same, once for each time that the token is in the reply.
+    pub frequency_penalty: Option<f32>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -82,6 +92,11 @@ impl Sampler {
         }
         Ok(noise.draw(position, &from).unwrap_or(best.id))
     }
+}
+
+/// Each id with its logit.
+pub(crate) fn candidates(logits: &[f32]) -> impl Iterator<Item = Candidate> {
+    (0..).zip(logits).map(|(id, &logit)| Candidate { id, logit })
 }
 
 /// Fails unless an option's `value` is in its `range`, which `expected` puts in words.

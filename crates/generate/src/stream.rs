@@ -12,7 +12,7 @@ const MAX_PENDING: usize = 64;
 
 /// Decodes the new tokens after the previous few, because a token's text may depend on what comes
 /// before it, and waits for the rest of a character that is split over tokens.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub(crate) struct Decoder {
     previous: Vec<u32>,
     /// What is settled of the text of `previous`.

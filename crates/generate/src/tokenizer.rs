@@ -1,5 +1,6 @@
 //! Between text and token ids.
 
+mod bytes;
 mod ends;
 mod escape;
 mod gguf;

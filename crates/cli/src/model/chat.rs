@@ -22,10 +22,11 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    args.model.run(args.model.source(), None, || Ok(()), |engine, ()| chat(engine, &args.reply))
+    let work = |engine: &mut Engine, opening| chat(engine, &args.reply, opening);
+    args.model.run(args.model.source(), None, || args.reply.opening(), work)
 }
 
-fn chat(engine: &mut Engine, args: &ReplyArgs) -> Result<()> {
+fn chat(engine: &mut Engine, args: &ReplyArgs, opening: Vec<Message>) -> Result<()> {
     // Nobody should type a message only to learn that this model cannot chat.
     engine.files().tokenizer()?;
     engine.files().template()?;
@@ -35,12 +36,12 @@ fn chat(engine: &mut Engine, args: &ReplyArgs) -> Result<()> {
         output::note(KEYS);
     }
     let mut lines = input::Lines::new(io::stdin().lock());
-    let mut messages = args.opening();
+    let mut messages = opening.clone();
     while let Some(message) = read_message(&mut lines, interactive)? {
         match message.trim() {
             "" => {}
             "/exit" | "/quit" => break,
-            "/reset" => messages = args.opening(),
+            "/reset" => messages.clone_from(&opening),
             _ => {
                 messages.push(Message::new(Role::User, message));
                 let generation = engine.converse(&messages, &options).map_err(Error::from);

@@ -4,7 +4,7 @@ use headspan_attention_cpu::Algorithm;
 use headspan_attention_cuda::{CudaAttention, Rung};
 use headspan_cuda::{Cuda, CudaOps};
 use headspan_ops::Activations;
-use headspan_parallel::{Grid, Work};
+use headspan_parallel::{Grid, Partition, Work};
 use headspan_qwen3::{self as qwen3, Checkpoint, Model, SharedWeights, weight_bytes};
 
 use super::budget::Room;
@@ -58,12 +58,16 @@ impl CudaBackend {
         Ok(Self { grid, ops, attention, setup, room })
     }
 
+    pub(super) const fn step_tokens(partition: &Partition) -> usize {
+        STEP_TOKENS * partition.shape().spans
+    }
+
     pub(super) fn load(
         self,
         checkpoint: &Checkpoint,
     ) -> Result<Model<Cuda, CudaOps, CudaAttention, GpuComm>> {
         let mut options = self.setup.model_options();
-        options.step_tokens = Some(STEP_TOKENS * self.grid.partition().shape().spans);
+        options.step_tokens = Some(Self::step_tokens(self.grid.partition()));
         // Each rank has a device of its own, and so shares its weights with no other.
         let unshared = SharedWeights::default();
         Ok(Model::load(checkpoint, self.grid, self.ops, self.attention, &options, &unshared)?)

@@ -5,14 +5,16 @@ use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use headspan_generate::{
-    Error as TextError, Feed, Generator, Input, Limits, Message, Model, Options, Prompt, TextFiles,
-    Values, Want, Wanted,
+    Embedding, Error as TextError, Feed, Generator, Input, Limits, Message, Model, Options, Prompt,
+    Scheduler, TextFiles, Values, Want, Wanted,
 };
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
 use super::protocol::{Answer, Command};
-use super::{EngineOptions, Error, Generation, Job, ModelSource, RankedModel, Result, Setup};
+use super::{
+    EngineOptions, Error, Generation, Job, ModelSource, RankedModel, Result, Setup, SharedEngine,
+};
 
 /// A loaded model that owns its ranks. It may move between threads, and dropping it ends them.
 ///
@@ -42,8 +44,14 @@ impl Engine {
         Job::start(options)?.load(&model.into(), &mut |_| ())
     }
 
-    pub(super) fn new(model: RankedModel, files: TextFiles) -> Self {
-        Self { generator: Generator::new(model, files) }
+    pub(super) fn new(scheduler: Scheduler<RankedModel>) -> Self {
+        Self { generator: scheduler.into() }
+    }
+
+    /// Gives the scheduler a thread of its own, so that many threads can submit requests. A request
+    /// is refused while `max_queue` replies, and at least one, are waiting to start.
+    pub fn share(self, max_queue: usize) -> Result<SharedEngine> {
+        SharedEngine::new(self.generator.into_scheduler(), max_queue)
     }
 
     /// How the model runs, with every automatic choice made.
@@ -61,14 +69,36 @@ impl Engine {
         self.generator.files()
     }
 
+    /// A prompt as the model will see it.
+    ///
+    /// # Errors
+    /// If [`generate`](Self::generate) would refuse it, as when it is too long for the context or
+    /// the cache.
+    pub fn tokenize(&self, prompt: &Prompt, options: &Options) -> Result<Vec<u32>> {
+        let tokens = self.generator.intake().tokenize(prompt, options)?;
+        self.generator.model().budget.check_request(tokens.len()).map(|()| tokens)
+    }
+
     /// Starts replies to a batch of prompts.
     pub fn generate(&mut self, prompts: &[Prompt], options: &Options) -> Result<Generation<'_>> {
-        self.generator.generate(prompts, options).map(Generation)
+        let budget = self.generator.model().budget.clone();
+        Ok(Generation { events: self.generator.generate(prompts, options)?, budget })
     }
 
     /// Starts the next reply of a conversation, reusing the cache of the last one.
     pub fn converse(&mut self, messages: &[Message], options: &Options) -> Result<Generation<'_>> {
-        self.generator.converse(messages, options).map(Generation)
+        let budget = self.generator.model().budget.clone();
+        Ok(Generation { events: self.generator.converse(messages, options)?, budget })
+    }
+
+    /// The embedding of each input, cut to `dimensions`. Give text as [`Prompt::Raw`].
+    pub fn embed(
+        &mut self,
+        inputs: &[Prompt],
+        dimensions: Option<usize>,
+    ) -> Result<Vec<Embedding>> {
+        let embeddings = self.generator.embed(inputs, dimensions);
+        embeddings.map_err(|error| self.generator.model().budget.explain(error))
     }
 
     /// Hands `rows` the logits after each token, in order and some whole rows at a time. The model

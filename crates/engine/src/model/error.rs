@@ -92,7 +92,7 @@ pub enum Error {
     #[error("{tokens} tokens are too many for memory: their KV cache needs {} (use fewer or \
         shorter sequences, or {})",
         shortfall(*device, *needed, *available),
-        if *device == DeviceKind::Cpu { "--kv-cache q8" } else { "more GPUs" })]
+        if *device == DeviceKind::Cpu { "--kv-cache q8, or more --cache-memory if that is set" } else { "more GPUs" })]
     CacheMemory {
         /// Whose memory it is.
         device: DeviceKind,
@@ -117,6 +117,27 @@ pub enum Error {
     /// The ranks ended at an earlier error.
     #[error("the engine's ranks have ended")]
     Ended,
+    /// The engine failed while it served this request, and has ended.
+    #[error("the engine failed: {reason}")]
+    Failed {
+        /// The message of the error that ended it.
+        reason: String,
+    },
+    /// Too many replies are waiting already. The engine is still usable.
+    #[error("the queue is full: its limit is {limit} waiting replies")]
+    QueueFull {
+        /// The most that may wait.
+        limit: usize,
+    },
+    /// The memory that was allowed for the KV cache holds none of it.
+    #[error("--cache-memory must be at least {page} bytes, for one page of the KV cache")]
+    NoCachePage {
+        /// The bytes of a page on one rank.
+        page: u64,
+    },
+    /// The draft model's tokens are not the model's.
+    #[error("the draft model has another tokenizer: its token {0} is not the model's")]
+    DraftTokenizer(u32),
     /// The download failed.
     #[error(transparent)]
     Hub(#[from] HubError),
@@ -175,6 +196,7 @@ fn no_choice(place: &str, tag: Option<&str>, models: &[String]) -> String {
 
 fn shortfall(device: DeviceKind, needed: u64, available: u64) -> String {
     let place = if device == DeviceKind::Cpu { "node" } else { "GPU" };
-    let [needed, available] = [needed, available].map(|bytes| bytes as f64 / 1e9);
-    format!("{needed:.2} GB on one {place}, and {available:.2} GB are available")
+    let (unit, size) = if needed < 1_000_000_000 { ("MB", 1e6) } else { ("GB", 1e9) };
+    let [needed, available] = [needed, available].map(|bytes| bytes as f64 / size);
+    format!("{needed:.2} {unit} on one {place}, and {available:.2} {unit} are available")
 }

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use headspan_attention_cpu::Algorithm;
 use headspan_comm::Comm;
-use headspan_generate::Limits;
+use headspan_generate::{Limits, Speculation};
 use headspan_ops::{Activations, WeightFormat};
 use headspan_parallel::cost::Request;
 use headspan_parallel::{Partition, Split, Strategy};
@@ -14,8 +14,8 @@ use headspan_qwen3::{Checkpoint, Config, ModelOptions, RopeScaling};
 use headspan_simd::Isa;
 use headspan_tensor::DType;
 
-use super::{Error, Result};
-use crate::launch::{DeviceKind, LaunchOptions, Rank};
+use super::{Error, ModelSource, Result};
+use crate::launch::{CommKind, DeviceKind, LaunchOptions, Rank};
 
 /// Enough for decoding to be bound by arithmetic, after which more sequences only cost memory.
 const DEFAULT_SEQUENCES: NonZeroUsize = NonZeroUsize::new(64).unwrap();
@@ -48,6 +48,13 @@ pub struct EngineOptions {
     pub sequences: NonZeroUsize,
     /// What an automatic strategy is chosen for; by default a turn of a conversation.
     pub request: Request,
+    /// The most bytes of KV cache on a rank; by default 90% of what the weights leave.
+    pub cache_memory: Option<u64>,
+    /// Whether to draft tokens by lookup in the context.
+    pub speculation: Speculation,
+    /// A smaller model with the same tokenizer, to draft tokens. It runs beside rank 0, and has a
+    /// quarter of the cache's memory.
+    pub draft_model: Option<ModelSource>,
 }
 
 impl Default for EngineOptions {
@@ -63,6 +70,9 @@ impl Default for EngineOptions {
             rope_scaling: None,
             sequences: DEFAULT_SEQUENCES,
             request: Request::default(),
+            cache_memory: None,
+            speculation: Speculation::default(),
+            draft_model: None,
         }
     }
 }
@@ -83,6 +93,14 @@ impl EngineOptions {
             _ => return Ok(()),
         };
         Err(Error::CpuOnly { option, instead })
+    }
+
+    /// The options of the draft model: the same formats, on one rank in this process.
+    pub(super) fn for_draft_model(&self) -> Self {
+        let mut launch = self.launch.clone();
+        (launch.ranks, launch.comm, launch.profiler) = (None, CommKind::Shm, None);
+        let split = Split::default();
+        Self { launch, split, context: None, rope_scaling: None, draft_model: None, ..self.clone() }
     }
 
     /// What all ranks must have in common, beyond what launching compares.

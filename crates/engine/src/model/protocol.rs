@@ -44,7 +44,7 @@ pub(super) enum Command {
 
 /// From rank 0 to its caller. Each order gets one, after any number of `Outputs`.
 pub(super) enum Answer {
-    Loaded(Box<(Setup, CacheBudget)>),
+    Loaded(Box<Loaded>),
     Outputs(Vec<Output<'static>>),
     /// The last of a step's outputs.
     Ran(Vec<Output<'static>>),
@@ -54,6 +54,16 @@ pub(super) enum Answer {
     Forked(usize),
     PeakMemory(u64),
     Done,
+}
+
+/// What the caller must know of a model that has loaded.
+pub(super) struct Loaded {
+    pub(super) setup: Setup,
+    pub(super) budget: CacheBudget,
+    /// The width of the hidden states.
+    pub(super) hidden: usize,
+    /// The prompt tokens that keep a team busy for one step.
+    pub(super) step_tokens: usize,
 }
 
 /// Gives every rank the `command` of rank 0, which alone has one.

@@ -1,23 +1,47 @@
 //! A model on its ranks, as the [`Model`] that an [`Engine`](super::Engine) generates with.
 
-use headspan_generate::{Candidate, Feed, Input, Limits, Model, Output, Values, Want, Wanted};
+use std::sync::Arc;
+
+use headspan_attention_cpu::Algorithm;
+use headspan_generate::{
+    Candidate, Capabilities, Feed, Input, Limits, Model, Output, Values, Want, Wanted,
+};
+use headspan_parallel::Strategy;
 
 use super::budget::CacheBudget;
-use super::protocol::{Answer, Command, Order};
+use super::protocol::{Answer, Command, Loaded, Order};
 use super::{Error, Job, Result, Setup};
 
+/// The sequences that only the prefix cache has, beyond those that may run. Each prompt is compared
+/// with all of them, and they bound the memory that finished requests keep.
+const IDLE_SEQUENCES: usize = 64;
+
+/// The scheduler keeps within the budget, and whoever else runs the model checks it first.
 #[derive(Debug)]
 pub(super) struct RankedModel {
     job: Job,
     pub(super) setup: Setup,
-    pub(super) budget: CacheBudget,
-    /// The tokens in each sequence that has been used.
-    lengths: Vec<usize>,
+    pub(super) budget: Arc<CacheBudget>,
+    capabilities: Capabilities,
 }
 
 impl RankedModel {
-    pub(super) const fn new(job: Job, setup: Setup, budget: CacheBudget) -> Self {
-        Self { job, setup, budget, lengths: Vec::new() }
+    pub(super) fn new(job: Job, loaded: Loaded) -> Self {
+        let Loaded { setup, budget, hidden, step_tokens } = loaded;
+        let is_on_cpu = setup.gpu.is_none();
+        let idle = if is_on_cpu { IDLE_SEQUENCES } else { 0 };
+        let mut capabilities = Capabilities::new(setup.limits.sequences + idle);
+        capabilities.pools = if setup.strategy == Strategy::Data { setup.ranks } else { 1 };
+        (capabilities.pages, capabilities.page_tokens) = (budget.pages(), budget.page_tokens());
+        (capabilities.step_tokens, capabilities.embedding_width) = (step_tokens, hidden);
+        capabilities.forks = is_on_cpu;
+        capabilities.verifies_exactly = is_on_cpu && job.options.algorithm == Algorithm::default();
+        Self { job, setup, budget: Arc::new(budget), capabilities }
+    }
+
+    /// Whether the ranks have ended, between two commands.
+    pub(super) fn has_ended(&self) -> bool {
+        self.job.has_ended()
     }
 
     pub(super) fn ask(&mut self, command: Command) -> Result<Answer> {
@@ -37,14 +61,15 @@ impl Model for RankedModel {
         self.setup.limits
     }
 
-    fn run(&mut self, inputs: &[Input<'_>], deliver: &mut dyn FnMut(Output<'_>)) -> Result<()> {
-        let mut lengths = self.lengths.clone();
-        for input in inputs {
-            lengths.resize(lengths.len().max(input.sequence + 1), 0);
-            lengths[input.sequence] += input.tokens.len();
-        }
-        self.budget.check(lengths.iter().copied())?;
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities
+    }
 
+    fn pool(&self, sequence: usize) -> usize {
+        self.budget.partition.team_of_sequence(sequence)
+    }
+
+    fn run(&mut self, inputs: &[Input<'_>], deliver: &mut dyn FnMut(Output<'_>)) -> Result<()> {
         let mut answer = self.ask(Command::Run(inputs.iter().map(Input::to_static).collect()))?;
         while let Answer::Outputs(outputs) = answer {
             outputs.into_iter().for_each(&mut *deliver);
@@ -55,7 +80,6 @@ impl Model for RankedModel {
             Answer::Refused(refusal) => return Err(refusal.into()),
             _ => return Err(Error::Ended),
         }
-        self.lengths = lengths;
         Ok(())
     }
 
@@ -77,9 +101,6 @@ impl Model for RankedModel {
     }
 
     fn truncate(&mut self, sequence: usize, len: usize) -> Result<()> {
-        if let Some(held) = self.lengths.get_mut(sequence) {
-            *held = len.min(*held);
-        }
         self.ask(Command::Truncate { sequence, len }).map(drop)
     }
 
@@ -87,8 +108,6 @@ impl Model for RankedModel {
         let Answer::Forked(shared) = self.ask(Command::Fork { from, to, len })? else {
             return Err(Error::Ended);
         };
-        self.lengths.resize(self.lengths.len().max(to + 1), 0);
-        self.lengths[to] = shared;
         Ok(shared)
     }
 }

@@ -16,7 +16,7 @@ use super::backend::{CpuBackend, CpuWeights};
 use super::budget::{CacheBudget, Room};
 use super::cuda_backend::CudaBackend;
 use super::failure::{Failure, alike, together};
-use super::protocol::{self, Answer, Command, Order};
+use super::protocol::{self, Answer, Command, Loaded, Order};
 use super::{EngineOptions, Error, Result, Setup};
 use crate::launch::{HostComm, Rank, all_gather_values, peak_memory};
 
@@ -81,7 +81,17 @@ impl Service {
                 let shape = checkpoint.config().cache_shape(setup.model_options().kv_cache);
                 let device = self.options.launch.device;
                 let budget = CacheBudget::new(device, partition.clone(), shape, rooms);
-                line.answer(Answer::Loaded(Box::new((setup, budget))));
+                let step_tokens = match rank.gpu {
+                    Some(_) => CudaBackend::step_tokens(partition),
+                    None => partition.step_tokens(),
+                };
+                let hidden = checkpoint.config().hidden;
+                line.answer(Answer::Loaded(Box::new(Loaded {
+                    setup,
+                    budget,
+                    hidden,
+                    step_tokens,
+                })));
             }
             Ok(())
         };

@@ -3,13 +3,16 @@
 mod chat;
 mod declared;
 mod files;
+mod formats;
 mod generation;
 mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
 #[cfg(feature = "hub")]
 mod hub_network;
+mod paged;
 mod parser;
+mod scheduler;
 mod scripted;
 mod template;
 
