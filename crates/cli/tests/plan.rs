@@ -82,13 +82,13 @@ fn plan_predicts_every_way_and_recommends_one() {
     let line = "headspan plan --machine two.json --seq-len 4096 --decode 8";
     let rows = home.json(line);
     let key = |row: &Value| format!("{} {} {}", row["strategy"], row["algorithm"], row["ranks"]);
-    assert_eq!((rows.iter().map(key).collect::<BTreeSet<_>>().len(), rows.len()), (24, 24));
+    assert_eq!((rows.iter().map(key).collect::<BTreeSet<_>>().len(), rows.len()), (30, 30));
     let best = recommended(&rows);
     assert_eq!(key(best), r#""sequence" "online_softmax" 2"#);
     assert!(number(&best["prefill_seconds"]) < 0.6 * number(&rows[0]["prefill_seconds"]));
 
     let q8 = home.json(&format!("{line} --weights q8 --attention-algo online_softmax"));
-    assert_eq!(q8.len(), 8);
+    assert_eq!(q8.len(), 10);
     for field in ["memory_bytes", "decode_seconds"] {
         assert!(number(&q8[0][field]) < 0.8 * number(&rows[0][field]), "{field}");
     }

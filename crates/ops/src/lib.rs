@@ -5,6 +5,7 @@ mod encoded;
 mod error;
 mod ops;
 mod precision;
+mod routes;
 
 pub use cpu::{CpuOps, CpuWeight};
 pub use encoded::EncodedMatrix;
@@ -13,3 +14,4 @@ pub use headspan_gguf::Encoding;
 pub use headspan_simd::{Isa, IsaError};
 pub use ops::{Matrix, Norm, Ops, Rotation, top_k_order};
 pub use precision::{Activations, WeightFormat};
+pub use routes::{ExpertProduct, Routes};

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use headspan_tensor::{Cpu, DType, Device, Error as DeviceError, Slice};
 
-use crate::{EncodedMatrix, Error, Result};
+use crate::{EncodedMatrix, Error, ExpertProduct, Result, Routes};
 
 /// A row-major weight matrix as a checkpoint stores it: one row per output.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -160,6 +160,51 @@ pub trait Ops<D: Device = Cpu> {
         input: &D::Slice<f32>,
         out: &mut D::Slice<f32>,
     ) -> Result<()>;
+
+    /// Multiplies each visit of `routes` by its expert. `input` and `out` have a row for each visit.
+    ///
+    /// By default each expert is a product of its own.
+    fn experts(
+        &mut self,
+        product: &ExpertProduct<Self::Weight>,
+        routes: &Routes,
+        input: &D::Slice<f32>,
+        out: &mut D::Slice<f32>,
+    ) -> Result<()> {
+        let (columns, width) =
+            (product.columns(routes, input.len(), out.len())?, product.rows.len());
+        routes.groups().try_for_each(|(expert, Range { start, end })| {
+            let (input, out) =
+                (&input[start * columns..end * columns], &mut out[start * width..end * width]);
+            product.run::<D, _>(self, expert, 0..width, input, out)
+        })
+    }
+
+    /// Gives each token the weighted sum of its visits' `results`, in the order of the experts.
+    ///
+    /// By default the host does that, so a step with this call cannot be replayed.
+    fn mix(
+        &mut self,
+        routes: &Routes,
+        results: &D::Slice<f32>,
+        out: &mut D::Slice<f32>,
+    ) -> Result<()> {
+        let width = routes.mixed_width(results.len(), out.len())?.max(1);
+        let (results, mut mixed) = (self.device().to_vec::<f32>(results)?, vec![0.0; out.len()]);
+        for (token, row) in mixed.chunks_mut(width).enumerate() {
+            routes.mix(token, &results, row);
+        }
+        Ok(self.device().upload::<f32>(&mixed, out)?)
+    }
+
+    /// Multiplies `values` by `factor`.
+    ///
+    /// By default the host does that, so a step with this call cannot be replayed.
+    fn scale(&mut self, values: &mut D::Slice<f32>, factor: f32) -> Result<()> {
+        let mut scaled = self.device().to_vec::<f32>(values)?;
+        scaled.iter_mut().for_each(|value| *value *= factor);
+        Ok(self.device().upload::<f32>(&scaled, values)?)
+    }
 
     /// Adds `update` to `residual`, and writes the norm of the sum to `out`.
     fn rms_norm(

@@ -10,7 +10,7 @@ pub struct Grid<C> {
     rank: usize,
     /// Every rank.
     world: C,
-    /// The ranks of this rank's [team](Partition::team).
+    /// The ranks of this rank's [team](Partition::team) that are in its stage.
     pub(crate) team: C,
     /// The head groups of this rank's span.
     pub(crate) heads: C,
@@ -32,7 +32,7 @@ impl<C> Grid<C> {
 
         let (partition, rank) =
             (Partition::new(split, comm.size(), node_ranks, work)?, comm.rank());
-        let team = comm.split(partition.team(rank), rank)?;
+        let team = comm.split(partition.team(rank) + partition.stage(rank), rank)?;
         Ok(Self {
             world: comm.split(0, rank)?,
             heads: team.split(partition.span(rank), rank)?,

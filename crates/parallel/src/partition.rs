@@ -20,11 +20,17 @@ const STEP_TOKENS: usize = 512;
 /// The same for each span of a ring. Every step sends the whole cache round, so steps are long.
 const RING_STEP_TOKENS: usize = 2048;
 
+/// A pipeline cuts a batch into so many steps for each stage, so that few stand idle at its ends.
+const STEPS_PER_STAGE: usize = 4;
+
+/// But no step of it is shorter than this, below which reading the weights sets the pace.
+const LEAST_STAGE_TOKENS: usize = 8;
+
 /// Who holds what: a [`Split`] resolved for some ranks. Plain arithmetic, the same on every rank.
 ///
 /// Rank `r` is in head group `r % heads` and span `r / heads`. So the head groups of one span,
-/// which talk the most, are neighbours, and share a node where they can. Under `rows` and `data`
-/// the grid is 1 × 1: every rank is in head group 0 and span 0, and only the shares matter.
+/// which talk the most, are neighbours, and share a node where they can. Under `rows`, `data`
+/// and `pipeline` the grid is 1 × 1: every rank is in head group 0 and span 0, and only the shares matter.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Partition {
     strategy: Strategy,
@@ -113,6 +119,26 @@ impl Partition {
         self.team(self.ranks.deal(id))
     }
 
+    /// The stages of a model: one for each rank under `pipeline`, and otherwise one.
+    pub fn stages(&self) -> usize {
+        if self.strategy == Strategy::Pipeline { self.ranks.weights().len() } else { 1 }
+    }
+
+    /// A rank's stage. The first embeds the tokens, and the last computes the logits.
+    pub fn stage(&self, rank: usize) -> usize {
+        rank % self.stages()
+    }
+
+    /// Whether a rank is in the last stage.
+    pub fn is_last_stage(&self, rank: usize) -> bool {
+        self.stage(rank) + 1 == self.stages()
+    }
+
+    /// The layers that a rank holds, of `total`.
+    pub fn layers(&self, rank: usize, total: usize) -> Range<usize> {
+        if self.stages() == 1 { 0..total } else { self.ranks.cut(rank, total, 1) }
+    }
+
     /// The KV heads that a rank holds, of `total`.
     pub fn kv_heads(&self, rank: usize, total: usize) -> Range<usize> {
         self.heads.cut(self.head_group(rank), total, 1)
@@ -134,6 +160,14 @@ impl Partition {
         match self.shape.spans {
             1 => STEP_TOKENS,
             spans => spans * RING_STEP_TOKENS,
+        }
+    }
+
+    /// The most tokens in one step of a batch of `total`, so that a pipeline's stages all have work.
+    pub fn stage_tokens(&self, total: usize) -> usize {
+        match self.stages() {
+            1 => usize::MAX,
+            stages => total.div_ceil(STEPS_PER_STAGE * stages).max(LEAST_STAGE_TOKENS),
         }
     }
 

@@ -20,12 +20,21 @@ pub enum Strategy {
     Hybrid,
     /// Whole prompts. For models.
     Data,
+    /// Whole layers with their KV cache, in stages that work on different chunks. For models.
+    Pipeline,
 }
 
 impl Strategy {
     /// Every strategy.
-    pub const ALL: &[Self] =
-        &[Self::Auto, Self::Rows, Self::Headwise, Self::Sequence, Self::Hybrid, Self::Data];
+    pub const ALL: &[Self] = &[
+        Self::Auto,
+        Self::Rows,
+        Self::Headwise,
+        Self::Sequence,
+        Self::Hybrid,
+        Self::Data,
+        Self::Pipeline,
+    ];
 
     /// Its name on the command line.
     pub const fn name(self) -> &'static str {
@@ -36,6 +45,7 @@ impl Strategy {
             Self::Sequence => "sequence",
             Self::Hybrid => "hybrid",
             Self::Data => "data",
+            Self::Pipeline => "pipeline",
         }
     }
 }
@@ -50,7 +60,7 @@ impl FromStr for Strategy {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let expected = "one of auto, rows, headwise, sequence, hybrid and data";
+        let expected = "one of auto, rows, headwise, sequence, hybrid, data and pipeline";
         let known = Self::ALL.iter().copied().find(|strategy| strategy.name() == text);
         known.ok_or_else(|| Error::Parse { text: text.to_owned(), expected })
     }
@@ -79,7 +89,7 @@ impl Work {
             Self::Attention { .. } => {
                 ("attention alone", &[Auto, Rows, Headwise, Sequence, Hybrid])
             }
-            Self::Model => ("a model", &[Auto, Headwise, Sequence, Hybrid, Data]),
+            Self::Model => ("a model", &[Auto, Headwise, Sequence, Hybrid, Data, Pipeline]),
         };
         applicable.contains(&strategy).then_some(()).ok_or(Error::Inapplicable {
             strategy,

@@ -45,7 +45,8 @@ fn hybrid_finds_a_grid_for_any_rank_count() {
 fn a_wrong_split_is_refused_with_its_cause() {
     let refusal = |split: Split| Partition::new(&split, 4, 4, Work::Model).unwrap_err().to_string();
     assert!(
-        refusal(Split::new(Strategy::Rows)).ends_with("auto, headwise, sequence, hybrid, data")
+        refusal(Split::new(Strategy::Rows))
+            .ends_with("auto, headwise, sequence, hybrid, data, pipeline")
     );
     assert!(refusal(Split::default().with_grid("3x2".parse().unwrap())).contains("3x2"));
     assert!(

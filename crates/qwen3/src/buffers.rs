@@ -1,7 +1,8 @@
 //! What a step works in, kept so that decoding allocates nothing.
 
-use headspan_parallel::Partition;
-use headspan_tensor::{Device, Slice};
+use headspan_comm::Comm;
+use headspan_parallel::{Grid, Partition};
+use headspan_tensor::{Block, Device, Slice};
 
 use crate::layer::Layer;
 use crate::rotary::Rotary;
@@ -33,6 +34,9 @@ pub(crate) struct Buffers<D: Device> {
     widths: [usize; 6],
     /// Those six, one after another.
     activations: D::Buffer<f32>,
+    /// In a pipeline, the residual stream that the stage before has handed on, and its length.
+    handed: D::Buffer<f32>,
+    handed_len: usize,
 }
 
 impl<D: Device> Buffers<D> {
@@ -43,10 +47,12 @@ impl<D: Device> Buffers<D> {
         rank: usize,
     ) -> Result<Self> {
         let config = checkpoint.config();
-        let (Layer { qkv, attention_output, down, .. }, hidden) =
-            (Layer::of(config), config.hidden);
+        let (Layer { qkv, attention_output, .. }, hidden) = (Layer::of(config, 0), config.hidden);
+        // Sparse layers have buffers of their own.
+        let dense = (0..config.layers).find(|&layer| config.experts_of(layer).is_none());
+        let inner = dense.map_or(0, |layer| Layer::of(config, layer).mlp.down.inputs);
         let qkv: usize = qkv.iter().map(|part| part.width(partition, rank)).sum();
-        let gated = down.inputs.max(if config.qkv_bias { 2 * qkv } else { qkv });
+        let gated = inner.max(if config.qkv_bias { 2 * qkv } else { qkv });
         Ok(Self {
             device: device.clone(),
             rotary: Rotary::new(checkpoint),
@@ -56,6 +62,8 @@ impl<D: Device> Buffers<D> {
             angles: device.zeros(0)?,
             widths: [hidden, hidden, hidden, qkv, attention_output.inputs, gated],
             activations: device.zeros(0)?,
+            handed: device.zeros(0)?,
+            handed_len: 0,
         })
     }
 
@@ -89,12 +97,29 @@ impl<D: Device> Buffers<D> {
             rest = Some(others);
             part
         });
+        if self.handed_len > 0 {
+            device.copy::<f32>(&self.handed, residual, Block::run(self.handed_len))?;
+        }
         Ok(Tensors { tokens, angles, residual, update, normed, qkv, attended, gated })
     }
 
     /// Starts with the final hidden states of the last step.
     pub(crate) fn states(&self) -> &D::Slice<f32> {
         &self.activations
+    }
+
+    /// Hands the last step's residual stream to the next stage if it has `sent` tokens, and takes
+    /// that of the next step, of `received` tokens, from the stage before.
+    pub(crate) fn relay(
+        &mut self,
+        grid: &Grid<impl Comm<D>>,
+        sent: usize,
+        received: usize,
+    ) -> Result<()> {
+        let [normed, residual, ..] = self.widths;
+        self.handed_len = received * residual;
+        let handed = self.device.scratch::<f32>(&mut self.handed, self.handed_len)?;
+        Ok(grid.relay::<D>(&self.activations[sent * normed..sent * (normed + residual)], handed)?)
     }
 
     fn step_len(&self) -> usize {

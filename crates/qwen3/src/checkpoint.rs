@@ -4,6 +4,7 @@
 //! resident copy is the packed one.
 
 mod error;
+mod experts;
 mod gguf;
 mod names;
 mod random;
@@ -56,7 +57,12 @@ impl Checkpoint {
 
     fn open_folder(folder: &Path) -> Result<Self, CheckpointError> {
         let mut config = Config::read(folder.join("config.json"))?;
-        let files = safetensors::open(folder)?;
+        let mut files = safetensors::open(folder)?;
+        for layer in 0..config.layers {
+            let prefix = format!("layers.{layer}.");
+            let experts = experts::unstack(&mut files.tensors, &prefix, layer, &config)?;
+            files.tensors.extend(experts);
+        }
         let shape = [config.vocabulary, config.hidden];
         match (files.tensor(EMBEDDINGS, &shape), files.tensor(OUTPUT, &shape)) {
             (Ok(embeddings), Ok(output))
@@ -162,7 +168,8 @@ impl Checkpoint {
     /// Finds a tensor by its name in `transformers` without the `model.` prefix, such as
     /// `layers.0.self_attn.q_proj.weight`, and checks its shape. A GGUF file's tensors have those
     /// names and that order of rows too. With tied embeddings, `embed_tokens.weight` and
-    /// `lm_head.weight` are one tensor, whichever is stored.
+    /// `lm_head.weight` are one tensor, whichever is stored. Every expert has tensors of its own, such
+    /// as `layers.0.mlp.experts.5.up_proj.weight`, however they are stored.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor<'_>, CheckpointError> {
         let tied = self.config.tied_embeddings && [EMBEDDINGS, OUTPUT].contains(&name);
         let name = if tied { EMBEDDINGS } else { name };

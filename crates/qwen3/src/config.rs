@@ -1,5 +1,6 @@
 //! A model's shape, from `config.json` or from a GGUF file.
 
+mod experts;
 mod gguf;
 mod json;
 mod rope;
@@ -10,6 +11,7 @@ use std::path::{Path, PathBuf};
 use headspan_files::{InputFile, MAX_JSON_BYTES};
 use headspan_gguf::Gguf;
 
+pub use experts::{Experts, Multipliers};
 pub(crate) use gguf::architecture as gguf_architecture;
 pub(crate) use rope::not_rescalable;
 pub use rope::{Rope, RopeScaling};
@@ -29,6 +31,17 @@ const PUBLISHED: [(&str, usize, usize, usize, usize, bool); 6] = [
     ("qwen3-32b", 64, 5120, 64, 25600, false),
 ];
 
+/// The mixtures: name, layers, hidden size, heads, intermediate size, and that of an expert.
+const PUBLISHED_MIXTURES: [(&str, usize, usize, usize, usize, usize); 2] =
+    [("qwen3-30b-a3b", 48, 2048, 32, 6144, 768), ("qwen3-235b-a22b", 94, 4096, 64, 12288, 1536)];
+
+/// Whose conventions a mixture of experts follows.
+#[derive(Clone, Copy, PartialEq)]
+enum Mixture {
+    Qwen3,
+    Granite,
+}
+
 /// What sets a family of models apart.
 pub(crate) struct Architecture {
     /// Its name in `config.json`.
@@ -47,6 +60,7 @@ pub(crate) struct Architecture {
     /// Without it, the hidden size over the heads.
     default_head_dim: Option<usize>,
     default_positions: usize,
+    mixture: Option<Mixture>,
 }
 
 const QWEN3: Architecture = Architecture {
@@ -60,6 +74,7 @@ const QWEN3: Architecture = Architecture {
     may_omit_theta: false,
     default_head_dim: Some(128),
     default_positions: 32_768,
+    mixture: None,
 };
 
 const QWEN2: Architecture = Architecture {
@@ -84,10 +99,27 @@ const LLAMA: Architecture = Architecture {
     ..QWEN2
 };
 
-static ARCHITECTURES: [Architecture; 3] = [QWEN3, QWEN2, LLAMA];
-const SUPPORTED: &str = "only dense Qwen3, Qwen2 and Llama are";
+const QWEN3_MOE: Architecture = Architecture {
+    model_type: "qwen3_moe",
+    class: "Qwen3Moe",
+    gguf_name: "qwen3moe",
+    default_head_dim: None,
+    mixture: Some(Mixture::Qwen3),
+    ..QWEN3
+};
 
-/// The shape of a dense Qwen3, Qwen2 or Llama.
+const GRANITE_MOE: Architecture = Architecture {
+    model_type: "granitemoe",
+    class: "GraniteMoe",
+    gguf_name: "granitemoe",
+    mixture: Some(Mixture::Granite),
+    ..LLAMA
+};
+
+static ARCHITECTURES: [Architecture; 5] = [QWEN3, QWEN3_MOE, QWEN2, LLAMA, GRANITE_MOE];
+const SUPPORTED: &str = "only Qwen3, Qwen3-MoE, Qwen2, Llama and Granite-MoE are";
+
+/// The shape of a Qwen3, a Qwen2, a Llama or a Granite.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Config {
@@ -117,6 +149,10 @@ pub struct Config {
     pub qkv_bias: bool,
     /// The rotary embedding.
     pub rope: Rope,
+    /// The experts, if it is a mixture.
+    pub experts: Option<Experts>,
+    /// What Granite scales.
+    pub multipliers: Multipliers,
 }
 
 /// Why a configuration was refused.
@@ -186,8 +222,23 @@ impl Config {
 
     /// The shape of a published model, by one of [`names`](Self::names) in any letter case.
     pub fn named(name: &str) -> Option<Self> {
+        let is_named = |published: &str| published.eq_ignore_ascii_case(name);
+        if let Some(&(_, layers, hidden, heads, intermediate, width)) =
+            PUBLISHED_MIXTURES.iter().find(|model| is_named(model.0))
+        {
+            let (experts, dense) = (Some(Experts::new(128, 8, width)), Self::named("qwen3-8b")?);
+            return Some(Self {
+                layers,
+                hidden,
+                heads,
+                kv_heads: 4,
+                intermediate,
+                experts,
+                ..dense
+            });
+        }
         let &(_, layers, hidden, heads, intermediate, tied_embeddings) =
-            PUBLISHED.iter().find(|model| model.0.eq_ignore_ascii_case(name))?;
+            PUBLISHED.iter().find(|model| is_named(model.0))?;
         Some(Self {
             vocabulary: 151_936,
             hidden,
@@ -202,12 +253,19 @@ impl Config {
             head_norms: true,
             qkv_bias: false,
             rope: Rope::new(1e6),
+            experts: None,
+            multipliers: Multipliers::default(),
         })
     }
 
-    /// The names of the published shapes, from `qwen3-0.6b` to `qwen3-32b`.
+    /// The names of the published shapes, from `qwen3-0.6b` to `qwen3-235b-a22b`.
     pub fn names() -> impl Iterator<Item = &'static str> {
-        PUBLISHED.iter().map(|model| model.0)
+        PUBLISHED.iter().map(|model| model.0).chain(PUBLISHED_MIXTURES.iter().map(|model| model.0))
+    }
+
+    /// The experts of one layer, unless it is dense.
+    pub fn experts_of(&self, layer: usize) -> Option<&Experts> {
+        self.experts.as_ref().filter(|experts| !experts.dense_layers.contains(&layer))
     }
 
     /// Replaces the model's own RoPE scaling, and sets `context` to match.
@@ -248,6 +306,8 @@ impl Config {
         if head_dim % 2 != 0 {
             return Err(invalid("head_dim", head_dim, "even"));
         }
+        self.experts.iter().try_for_each(|experts| experts.check(self.layers))?;
+        self.multipliers.check()?;
         self.rope.check(head_dim, self.context)
     }
 }

@@ -8,27 +8,36 @@ use headspan_tensor::{Device, Slice};
 use tracing::debug_span;
 
 use crate::buffers::Tensors;
+use crate::layer::FeedForward;
+use crate::mixture::Mixture;
 use crate::qkv::{Stacked, add_bias, multiply};
 use crate::weights::Weights;
 use crate::{Config, Result};
 
+/// Takes a step through this rank's layers. Afterwards `residual` is what a next stage starts from,
+/// and `normed` has the final hidden states.
+///
 /// Each call on `step` is where the ranks meet: every one of them ends in a collective.
 pub(crate) fn forward<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>>(
     config: &Config,
     weights: &Weights<D, O>,
     ops: &mut O,
     step: &mut Step<D, A, C>,
+    mixture: &mut Option<Mixture<D>>,
     activations: Tensors<D>,
 ) -> Result<()> {
     let Tensors { tokens, angles, residual, update, normed, qkv, attended, gated } = activations;
-    let Config { head_dim: dim, norm_epsilon: epsilon, .. } = *config;
+    let Config { head_dim: dim, norm_epsilon: epsilon, multipliers, .. } = *config;
     let (query_heads, kv_heads) = (step.heads().query, step.heads().kv);
+    let (partition, rank) = (step.grid().partition(), step.grid().rank());
     let norm = |weight| Norm::<D> { weight, epsilon };
 
-    let first_token =
-        step.grid().partition().held_rows(step.grid().rank(), config.vocabulary).start;
-    ops.embed(&weights.embeddings.weight, first_token, tokens, residual)?;
-    step.sum_over_heads(residual)?;
+    if partition.stage(rank) == 0 {
+        let first_token = partition.held_rows(rank, config.vocabulary).start;
+        ops.embed(&weights.embeddings.weight, first_token, tokens, residual)?;
+        step.sum_over_heads(residual)?;
+        scale::<D>(ops, residual, multipliers.embedding)?;
+    }
 
     for (index, layer) in weights.layers.iter().enumerate() {
         let _layer = debug_span!("layer", index).entered();
@@ -51,22 +60,38 @@ pub(crate) fn forward<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>>(
         step.product(layer.attention_output.width, update, |rows, out| -> Result<()> {
             Ok(ops.linear(&layer.attention_output.weight, rows, attended, out)?)
         })?;
+        scale::<D>(ops, update, multipliers.residual)?;
         drop(phase);
 
         let _phase = debug_span!("mlp").entered();
         ops.rms_norm(residual, Some(update), norm(&layer.mlp_norm), normed)?;
-        let gated = &mut gated[0..tokens.len() * layer.gate.width];
-        step.product(layer.gate.width, gated, |rows, out| -> Result<()> {
-            Ok(ops.swiglu(&layer.gate.weight, &layer.up.weight, rows, normed, out)?)
-        })?;
-        step.product(layer.down.width, update, |rows, out| -> Result<()> {
-            Ok(ops.linear(&layer.down.weight, rows, gated, out)?)
-        })?;
+        let FeedForward { router, gate, up, down } = &layer.mlp;
+        if let (Some(router), Some(mixture)) = (router, &mut *mixture) {
+            mixture.route(ops, step, router, normed)?;
+            mixture.run(ops, step, &layer.mlp, normed, update)?;
+        } else {
+            let gated = &mut gated[0..tokens.len() * gate.width];
+            step.product(gate.width, gated, |rows, out| -> Result<()> {
+                Ok(ops.swiglu(&gate.weight, &up.weight, rows, normed, out)?)
+            })?;
+            step.product(down.width, update, |rows, out| -> Result<()> {
+                Ok(ops.linear(&down.weight, rows, gated, out)?)
+            })?;
+        }
+        scale::<D>(ops, update, multipliers.residual)?;
     }
-    Ok(ops.rms_norm(
-        residual,
-        (config.layers > 0).then_some(update),
-        norm(&weights.norm),
-        normed,
-    )?)
+    let update = (!weights.layers.is_empty()).then_some(&*update);
+    Ok(ops.rms_norm(residual, update, norm(&weights.norm), normed)?)
+}
+
+/// Most models have no multipliers, and pay nothing for them.
+pub(crate) fn scale<D: Device>(
+    ops: &mut impl Ops<D>,
+    values: &mut D::Slice<f32>,
+    factor: f32,
+) -> Result<()> {
+    if factor != 1.0 {
+        ops.scale(values, factor)?;
+    }
+    Ok(())
 }

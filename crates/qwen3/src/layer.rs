@@ -17,19 +17,46 @@ pub(crate) struct Layer<M = Projection, V = Vector> {
     pub(crate) head_norms: Option<[V; 2]>,
     pub(crate) attention_output: M,
     pub(crate) mlp_norm: V,
+    pub(crate) mlp: FeedForward<M>,
+}
+
+/// With a router, each of the other matrices stacks those of all the experts.
+pub(crate) struct FeedForward<M = Projection> {
+    pub(crate) router: Option<M>,
     pub(crate) gate: M,
     pub(crate) up: M,
     pub(crate) down: M,
+}
+
+pub(crate) const ROUTER: &str = "mlp.gate";
+
+/// The name within a layer of one `part` of an expert, such as its `up_proj`.
+pub(crate) fn expert_name(expert: usize, part: &str) -> String {
+    format!("mlp.experts.{expert}.{part}")
 }
 
 /// A matrix: the rows of one or more of a checkpoint's tensors, stacked.
 #[derive(Clone)]
 pub(crate) struct Projection {
     /// Each one's name within its layer, and its rows.
-    pub(crate) tensors: Vec<(&'static str, usize)>,
+    pub(crate) tensors: Vec<(String, usize)>,
     pub(crate) inputs: usize,
-    /// The KV heads, if a rank holds the rows of whole heads and keeps their outputs to itself.
-    pub(crate) kv_heads: Option<usize>,
+    pub(crate) division: Division,
+}
+
+/// Which rows of each of a projection's tensors a rank holds.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Division {
+    /// Its share. The outputs are then gathered.
+    Rows,
+    /// The same, where each tensor is an expert and a token goes to only some.
+    Experts,
+    /// Those of its own among so many KV heads, whose outputs it keeps to itself.
+    Heads(usize),
+    /// All of them.
+    Whole,
+    /// None, since another stage of a pipeline uses them.
+    Elsewhere,
 }
 
 /// Weights that a device holds as plain f32.
@@ -41,17 +68,17 @@ pub(crate) enum Vector {
 }
 
 impl Layer {
-    pub(crate) fn of(config: &Config) -> Self {
-        let Config { hidden, intermediate, heads, kv_heads, head_dim, .. } = *config;
+    pub(crate) fn of(config: &Config, index: usize) -> Self {
+        let Config { hidden, heads, kv_heads, head_dim, .. } = *config;
         let (queries, keys) = (heads * head_dim, kv_heads * head_dim);
         let qkv = Projection {
             tensors: vec![
-                ("self_attn.q_proj", queries),
-                ("self_attn.k_proj", keys),
-                ("self_attn.v_proj", keys),
+                ("self_attn.q_proj".into(), queries),
+                ("self_attn.k_proj".into(), keys),
+                ("self_attn.v_proj".into(), keys),
             ],
             inputs: hidden,
-            kv_heads: Some(kv_heads),
+            division: Division::Heads(kv_heads),
         };
         Self {
             attention_norm: Vector::Gains { name: "input_layernorm", len: hidden },
@@ -63,9 +90,7 @@ impl Layer {
             }),
             attention_output: Projection::new("self_attn.o_proj", hidden, queries),
             mlp_norm: Vector::Gains { name: "post_attention_layernorm", len: hidden },
-            gate: Projection::new("mlp.gate_proj", intermediate, hidden),
-            up: Projection::new("mlp.up_proj", intermediate, hidden),
-            down: Projection::new("mlp.down_proj", hidden, intermediate),
+            mlp: FeedForward::of(config, index),
         }
     }
 
@@ -85,9 +110,12 @@ impl Layer {
             },
             attention_output: matrix(&self.attention_output)?,
             mlp_norm: vector(&self.mlp_norm)?,
-            gate: matrix(&self.gate)?,
-            up: matrix(&self.up)?,
-            down: matrix(&self.down)?,
+            mlp: FeedForward {
+                router: self.mlp.router.as_ref().map(&mut matrix).transpose()?,
+                gate: matrix(&self.mlp.gate)?,
+                up: matrix(&self.mlp.up)?,
+                down: matrix(&self.mlp.down)?,
+            },
         })
     }
 
@@ -95,8 +123,8 @@ impl Layer {
     pub(crate) fn tensors(&self) -> Vec<(String, Vec<usize>)> {
         let (mut matrices, mut vectors) = (Vec::new(), Vec::new());
         let on_matrix = |projection: &Projection| {
-            for &(name, rows) in &projection.tensors {
-                matrices.push((format!("{name}.weight"), vec![rows, projection.inputs]));
+            for (name, rows) in &projection.tensors {
+                matrices.push((format!("{name}.weight"), vec![*rows, projection.inputs]));
             }
             Ok(())
         };
@@ -106,6 +134,30 @@ impl Layer {
         };
         self.try_map(on_matrix, on_vector).expect("listing cannot fail");
         [matrices, vectors].concat()
+    }
+}
+
+impl FeedForward {
+    fn of(config: &Config, layer: usize) -> Self {
+        let (hidden, experts) = (config.hidden, config.experts_of(layer));
+        let width = experts.map_or(config.intermediate, |experts| experts.intermediate);
+        let projection = |part, outputs, inputs| match experts {
+            None => Projection::new(&format!("mlp.{part}"), outputs, inputs),
+            Some(experts) => Projection {
+                tensors: (0..experts.count)
+                    .map(|each| (expert_name(each, part), outputs))
+                    .collect(),
+                inputs,
+                division: Division::Experts,
+            },
+        };
+        let router = experts.map(|experts| Projection::new(ROUTER, experts.count, hidden));
+        Self {
+            router: router.map(|router| Projection { division: Division::Whole, ..router }),
+            gate: projection("gate_proj", width, hidden),
+            up: projection("up_proj", width, hidden),
+            down: projection("down_proj", hidden, width),
+        }
     }
 }
 
@@ -123,80 +175,92 @@ impl Vector {
 
 impl Projection {
     /// One tensor, of which a rank holds any run of rows.
-    pub(crate) fn new(name: &'static str, outputs: usize, inputs: usize) -> Self {
-        Self { tensors: vec![(name, outputs)], inputs, kv_heads: None }
+    pub(crate) fn new(name: &str, outputs: usize, inputs: usize) -> Self {
+        Self { tensors: vec![(name.into(), outputs)], inputs, division: Division::Rows }
     }
 
     /// The rows that a rank holds of one of its tensors, which has `rows`.
     pub(crate) fn held(&self, partition: &Partition, rank: usize, rows: usize) -> Range<usize> {
-        let Some(kv_heads) = self.kv_heads else { return partition.held_rows(rank, rows) };
-        let (held, per_head) = (partition.kv_heads(rank, kv_heads), rows / kv_heads);
-        held.start * per_head..held.end * per_head
+        match self.division {
+            Division::Rows | Division::Experts => partition.held_rows(rank, rows),
+            Division::Heads(kv_heads) => {
+                let (held, per_head) = (partition.kv_heads(rank, kv_heads), rows / kv_heads);
+                held.start * per_head..held.end * per_head
+            }
+            Division::Whole => 0..rows,
+            Division::Elsewhere => 0..0,
+        }
     }
 
     /// The outputs that a rank ends up with: those of its own heads, or else all, gathered.
     pub(crate) fn width(&self, partition: &Partition, rank: usize) -> usize {
-        let width = |&(_, rows): &(_, usize)| match self.kv_heads {
-            Some(_) => self.held(partition, rank, rows).len(),
-            None => rows,
-        };
-        self.tensors.iter().map(width).sum()
+        let held = |(_, rows): &(_, usize)| self.held(partition, rank, *rows).len();
+        match self.division {
+            Division::Heads(_) | Division::Elsewhere => self.tensors.iter().map(held).sum(),
+            Division::Rows | Division::Experts | Division::Whole => self.outputs(),
+        }
+    }
+
+    /// The rows of all its tensors, or of one expert.
+    fn outputs(&self) -> usize {
+        self.tensors.iter().map(|(_, rows)| rows).sum::<usize>() / self.experts()
+    }
+
+    fn experts(&self) -> usize {
+        if self.division == Division::Experts { self.tensors.len() } else { 1 }
     }
 
     /// One projection for each run of its tensors that have one `kind`.
     pub(crate) fn runs<K: PartialEq>(&self, kind: impl Fn(&str, usize) -> K) -> Vec<Self> {
-        let runs = self.tensors.chunk_by(|a, b| kind(a.0, a.1) == kind(b.0, b.1));
+        let runs = self.tensors.chunk_by(|a, b| kind(&a.0, a.1) == kind(&b.0, b.1));
         runs.map(|tensors| Self { tensors: tensors.into(), ..*self }).collect()
     }
 
-    /// Its stored bytes for each weight, over all layers. `None` if a tensor is wrong.
+    /// Its stored bytes for each weight, over the layers that have it.
     fn weight_bytes(&self, checkpoint: &Checkpoint) -> Option<f64> {
         let (mut bytes, mut weights) = (0.0, 0.0);
         for layer in 0..checkpoint.config().layers {
-            for &(name, rows) in &self.tensors {
+            for (name, rows) in &self.tensors {
                 let name = format!("layers.{layer}.{name}.weight");
-                let tensor = checkpoint.tensor(&name, &[rows, self.inputs]).ok()?;
-                bytes += rows as f64 * tensor.row_bytes() as f64;
-                weights += rows as f64 * self.inputs as f64;
+                let Ok(tensor) = checkpoint.tensor(&name, &[*rows, self.inputs]) else { continue };
+                bytes += *rows as f64 * tensor.row_bytes() as f64;
+                weights += *rows as f64 * self.inputs as f64;
             }
         }
-        Some(bytes / weights)
-    }
-
-    fn product(&self) -> Product {
-        let mut product =
-            Product::new(self.tensors.iter().map(|(_, rows)| rows).sum(), self.inputs);
-        product.by_heads = self.kv_heads.is_some();
-        product
+        (weights > 0.0).then(|| bytes / weights)
     }
 }
 
-impl Layer {
-    fn products(&self, weight_bytes: impl Fn(&Projection) -> Option<f64>) -> Vec<Product> {
-        let Self { qkv, attention_output, gate, up, down, .. } = self;
-        let product = |projection: &Projection| {
-            let mut product = projection.product();
-            product.weight_bytes = weight_bytes(projection);
-            product
-        };
-        // The gate and the up projection have one shape, and give one result.
-        let mut gated = product(gate);
-        gated.matrices = 2;
-        gated.weight_bytes = gated.weight_bytes.zip(weight_bytes(up)).map(|(a, b)| a.midpoint(b));
-        qkv.iter().map(product).chain([product(attention_output), gated, product(down)]).collect()
-    }
+/// A sparse layer stands for all, if there is one. Its router is too small to count.
+fn products(config: &Config, weight_bytes: impl Fn(&Projection) -> Option<f64>) -> Vec<Product> {
+    let index = (0..config.layers).find(|&layer| config.experts_of(layer).is_some()).unwrap_or(0);
+    let Layer { qkv, attention_output, mlp, .. } = Layer::of(config, index);
+    let active = config.experts_of(index).map_or(1, |experts| experts.active);
+    let product = |projection: &Projection| {
+        let mut product = Product::new(projection.outputs(), projection.inputs);
+        product.by_heads = matches!(projection.division, Division::Heads(_));
+        (product.experts, product.active) =
+            (projection.experts(), active.min(projection.experts()));
+        product.weight_bytes = weight_bytes(projection);
+        product
+    };
+    // The gate and the up projection have one shape, and give one result for each expert.
+    let mut gated = product(&mlp.gate);
+    (gated.matrices, gated.results) = (2, active);
+    gated.weight_bytes = gated.weight_bytes.zip(weight_bytes(&mlp.up)).map(|(a, b)| a.midpoint(b));
+    qkv.iter().map(product).chain([product(&attention_output), gated, product(&mlp.down)]).collect()
 }
 
 impl Config {
     /// The matrix products of one layer, for the planner.
     pub fn products(&self) -> Vec<Product> {
-        Layer::of(self).products(|_| None)
+        products(self, |_| None)
     }
 }
 
 impl Checkpoint {
     /// Like [`Config::products`], with the bytes that each one's weights are stored in.
     pub fn products(&self) -> Vec<Product> {
-        Layer::of(self.config()).products(|projection| projection.weight_bytes(self))
+        products(self.config(), |projection| projection.weight_bytes(self))
     }
 }

@@ -8,6 +8,7 @@ mod error;
 mod feed;
 mod forward;
 mod layer;
+mod mixture;
 mod model;
 mod qkv;
 mod readout;
@@ -16,7 +17,7 @@ mod schedule;
 mod weights;
 
 pub use checkpoint::{Checkpoint, CheckpointError, Tensor};
-pub use config::{Config, ConfigError, Rope, RopeScaling};
+pub use config::{Config, ConfigError, Experts, Multipliers, Rope, RopeScaling};
 pub use error::{Error, Result};
 pub use feed::{Prediction, Readout};
 pub use headspan_feed::{Candidate, Feed, Input, Output, Values, Want};

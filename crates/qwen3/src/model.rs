@@ -12,10 +12,11 @@ use headspan_tensor::{DType, Device};
 
 use crate::buffers::Buffers;
 use crate::forward::forward;
+use crate::mixture::Mixture;
 use crate::readout::{Finished, Reader, Round};
 use crate::schedule::Schedule;
 use crate::weights::Weights;
-use crate::{Checkpoint, Config, Error, Result, SharedWeights};
+use crate::{Checkpoint, Config, Error, Multipliers, Result, SharedWeights};
 
 /// How to run a model.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -43,6 +44,7 @@ pub struct Model<D: Device, O: Ops<D>, A: Attention<D>, C> {
     weights: Arc<Weights<D, O>>,
     ops: O,
     step: Step<D, A, C>,
+    mixture: Option<Mixture<D>>,
     reader: Reader<D>,
     lengths: HashMap<usize, usize>,
     /// The sequences of the current batch.
@@ -82,12 +84,19 @@ impl<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>> Model<D, O, A, C> {
         Work::Model.check(grid.partition().strategy())?;
         let (config, device) = (checkpoint.config().clone(), ops.device().clone());
         let weights = shared.load(checkpoint, grid.partition(), grid.rank(), &mut ops)?;
-        let layer_rows = config.products().iter().map(|product| product.outputs).sum();
+        let layer_rows = config.products().iter().map(|product| product.width()).sum();
+        let mut step =
+            Step::new(grid, attention, config.cache_shape(options.kv_cache), layer_rows)?;
+        if let Some(scale) = config.multipliers.attention {
+            step = step.with_scale(scale.into());
+        }
+        let (partition, rank) = (step.grid().partition(), step.grid().rank());
         Ok(Self {
             context: options.context.unwrap_or(config.context),
-            step_tokens: options.step_tokens.unwrap_or(grid.partition().step_tokens()).max(1),
-            buffers: Buffers::new(&device, checkpoint, grid.partition(), grid.rank())?,
-            step: Step::new(grid, attention, config.cache_shape(options.kv_cache), layer_rows)?,
+            step_tokens: options.step_tokens.unwrap_or(partition.step_tokens()).max(1),
+            buffers: Buffers::new(&device, checkpoint, partition, rank)?,
+            step,
+            mixture: config.experts.as_ref().map(|each| Mixture::new(&device, each)).transpose()?,
             reader: Reader::new(&device, &config)?,
             lengths: HashMap::new(),
             named: HashSet::new(),
@@ -168,10 +177,24 @@ impl<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>> Model<D, O, A, C> {
     pub fn run(&mut self, inputs: &[Input], mut deliver: impl FnMut(Output)) -> Result<()> {
         self.check(inputs)?;
         self.schedule.plan(self.step.grid().partition(), inputs, self.step_tokens);
-        for round in 0..self.schedule.rounds() {
+        let (partition, rank) = (self.grid().partition(), self.grid().rank());
+        let (stage, last_stage) = (partition.stage(rank), partition.stages() - 1);
+        // Each stage of a pipeline is one round behind the stage before it.
+        for tick in 0..self.schedule.rounds() + last_stage {
             let _span = tracing::debug_span!("step").entered();
-            self.take_step(inputs, round)?;
-            self.read_out(inputs, round, &mut deliver)?;
+            if let Some(round) = tick.checked_sub(stage) {
+                self.take_step(inputs, round)?;
+            }
+            if last_stage > 0 {
+                let tokens_in =
+                    |stage| tick.checked_sub(stage).map_or(0, |round| self.schedule.tokens(round));
+                let sent = if stage < last_stage { tokens_in(stage) } else { 0 };
+                let received = stage.checked_sub(1).map_or(0, tokens_in);
+                self.buffers.relay(self.step.grid(), sent, received)?;
+            }
+            if let Some(round) = tick.checked_sub(last_stage) {
+                self.read_out(inputs, round, &mut deliver)?;
+            }
 
             // A rank with short prompts would otherwise wait for the whole of a long one under a
             // single deadline.
@@ -215,7 +238,7 @@ impl<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>> Model<D, O, A, C> {
 
     /// Takes this rank's team through its step of a round, if it has one.
     fn take_step(&mut self, inputs: &[Input], round: usize) -> Result<()> {
-        let Self { config, weights, ops, step, chunks, buffers, lengths, .. } = self;
+        let Self { config, weights, ops, step, mixture, chunks, buffers, lengths, .. } = self;
         let pieces = self.schedule.step(round, step.grid().partition().team(step.grid().rank()));
         if pieces.is_empty() {
             return Ok(());
@@ -233,12 +256,14 @@ impl<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>> Model<D, O, A, C> {
             (token, chunks[index].tokens.start + offset)
         }));
 
-        // Only steps of decoding come again, so only they are worth recording.
-        let replay = plan_key.filter(|_| step.tokens() == pieces.len()).map(|key| {
+        // Only steps of decoding come again, so only they are worth recording. Experts and
+        // multipliers may need the host in mid-step, which cannot be recorded.
+        let is_plain = mixture.is_none() && config.multipliers == Multipliers::default();
+        let replay = plan_key.filter(|_| is_plain && step.tokens() == pieces.len()).map(|key| {
             BuildHasherDefault::<DefaultHasher>::new().hash_one((key, buffers.placement()))
         });
         let (device, tensors) = (ops.device().clone(), buffers.tensors()?);
-        device.step(replay, || forward::<D, O, A, C>(config, weights, ops, step, tensors))
+        device.step(replay, || forward::<D, O, A, C>(config, weights, ops, step, mixture, tensors))
     }
 
     fn read_out(

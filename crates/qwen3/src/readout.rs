@@ -18,6 +18,7 @@ use headspan_tensor::{Block, Device, Element, Slice};
 use self::assemble::{Assembler, Gathered};
 pub(crate) use self::round::Round;
 use self::round::Row;
+use crate::forward::scale;
 use crate::{Config, Error, Result};
 
 /// The tokens whose logits exist at once: 19 MB for Qwen3's vocabulary.
@@ -91,9 +92,11 @@ impl<D: Device> Reader<D> {
             self.values.count(world.size(), |rank| round.part_len(rank, rows_of(rank)).values);
             self.columns.count(world.size(), |rank| round.part_len(rank, rows_of(rank)).columns);
 
-            self.pick_states(round, finished, rows_of(rank))?;
-            let ids = self.compute_logits(round, ops, finished, rows_of(rank))?;
-            self.pack(round, ops, rank, rows_of(rank), ids)?;
+            if round.partition.is_last_stage(rank) {
+                self.pick_states(round, finished, rows_of(rank))?;
+                let ids = self.compute_logits(round, ops, finished, rows_of(rank))?;
+                self.pack(round, ops, rank, rows_of(rank), ids)?;
+            }
 
             let columns = self.columns.gather(&self.device, world)?;
             let values = self.values.gather(&self.device, world)?;
@@ -141,6 +144,7 @@ impl<D: Device> Reader<D> {
             let (head, states) =
                 (head.ok_or(Error::NoOutputLayer)?, &self.states[0..rows.len() * hidden]);
             ops.linear(head, ids.start - first..ids.end - first, states, logits)?;
+            scale::<D>(ops, logits, round.config.multipliers.logits)?;
         }
         Ok(ids)
     }

@@ -29,6 +29,8 @@ pub(crate) struct Schedule {
 impl Schedule {
     /// No step gets more than `limit` tokens.
     pub(crate) fn plan(&mut self, partition: &Partition, inputs: &[Input], limit: usize) {
+        let total = inputs.iter().map(|input| input.tokens.len()).sum();
+        let limit = limit.min(partition.stage_tokens(total));
         self.pieces.clear();
         self.loads.clear();
         self.loads.resize(partition.shares().weights().len(), (0, 0));
@@ -55,6 +57,11 @@ impl Schedule {
     pub(crate) fn round(&self, round: usize) -> &[Piece] {
         let before = |round| self.pieces.partition_point(|piece| piece.round < round);
         &self.pieces[before(round)..before(round + 1)]
+    }
+
+    /// The tokens of one round, which may be past the last.
+    pub(crate) fn tokens(&self, round: usize) -> usize {
+        self.round(round).iter().map(|piece| piece.tokens.len()).sum()
     }
 
     /// One team's step in one round, which may be empty.

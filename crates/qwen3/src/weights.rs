@@ -1,4 +1,4 @@
-//! One head group's share of the weights.
+//! One head group's or one stage's share of the weights.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -9,7 +9,7 @@ use headspan_ops::{EncodedMatrix, Ops};
 use headspan_parallel::Partition;
 use headspan_tensor::Device;
 
-use crate::layer::{Layer, Projection, Vector};
+use crate::layer::{Division, Layer, Projection, Vector};
 use crate::{Checkpoint, CheckpointError, Config, Error, Result, Tensor};
 
 /// The parts of a model, with matrices as `M` and vectors as `V`.
@@ -64,10 +64,15 @@ impl<'a> Stack<'a> {
         projection: &Projection,
         held: impl Fn(usize) -> Range<usize>,
     ) -> Result<Self> {
-        let (columns, mut pieces) = (projection.inputs, Vec::new());
-        for &(name, rows) in &projection.tensors {
-            let tensor = checkpoint.tensor(&format!("{prefix}{name}.weight"), &[rows, columns])?;
-            pieces.push((tensor, held(rows)));
+        let (columns, mut pieces) = (projection.inputs, Vec::<Piece>::new());
+        for (name, rows) in &projection.tensors {
+            let tensor = checkpoint.tensor(&format!("{prefix}{name}.weight"), &[*rows, columns])?;
+            if pieces.first().is_some_and(|(first, _)| first.encoding() != tensor.encoding()) {
+                let [first, other] =
+                    [&projection.tensors[0].0, name].map(|name| format!("{prefix}{name}"));
+                return Err(Error::MixedTypes { first, other });
+            }
+            pieces.push((tensor, held(*rows)));
         }
         let rows = pieces.iter().map(|(_, held)| held.len()).sum();
         Ok(Self { matrix: EncodedMatrix::new(rows, columns, pieces[0].0.encoding()), pieces })
@@ -111,19 +116,25 @@ fn walk<M, V>(
         Ok(Linear { weight, width: projection.width(partition, rank) })
     };
 
-    let embeddings = linear("", &Projection::new("embed_tokens", vocabulary, hidden))?;
-    let layers = (0..config.layers).map(|index| {
+    let (is_first, is_last) = (partition.stage(rank) == 0, partition.is_last_stage(rank));
+    let table = |name, is_used| Projection {
+        division: if is_used { Division::Rows } else { Division::Elsewhere },
+        ..Projection::new(name, vocabulary, hidden)
+    };
+    let embeddings =
+        linear("", &table("embed_tokens", is_first || (is_last && config.tied_embeddings)))?;
+    let layers = partition.layers(rank, config.layers).map(|index| {
         let prefix = format!("layers.{index}.");
         let encoding = |name: &str, rows| {
             let tensor = checkpoint.tensor(&format!("{prefix}{name}.weight"), &[rows, hidden]);
             tensor.ok().map(|tensor| tensor.encoding())
         };
-        let mut layer = Layer::of(config);
+        let mut layer = Layer::of(config, index);
         layer.qkv = layer.qkv.iter().flat_map(|stacked| stacked.runs(encoding)).collect();
         layer.try_map(|projection| linear(&prefix, projection), |part| vector(&prefix, part))
     });
     let layers = layers.collect::<Result<_>>()?;
-    let own_head = || linear("", &Projection::new("lm_head", vocabulary, hidden));
+    let own_head = || linear("", &table("lm_head", is_last));
     let head = match (!config.tied_embeddings).then(own_head) {
         None => Head::Tied,
         Some(Err(Error::Checkpoint(CheckpointError::Missing(_)))) => Head::Absent,
@@ -167,12 +178,13 @@ type Slot<D, O> = Arc<Mutex<Option<Arc<Weights<D, O>>>>>;
 ///
 /// Give the same one to ranks that load one checkpoint, with one partition, on one device.
 pub struct SharedWeights<D: Device, O: Ops<D>> {
-    by_head_group: Mutex<HashMap<usize, Slot<D, O>>>,
+    /// By stage and head group.
+    slots: Mutex<HashMap<[usize; 2], Slot<D, O>>>,
 }
 
 impl<D: Device, O: Ops<D>> Default for SharedWeights<D, O> {
     fn default() -> Self {
-        Self { by_head_group: Mutex::default() }
+        Self { slots: Mutex::default() }
     }
 }
 
@@ -190,8 +202,9 @@ impl<D: Device, O: Ops<D>> SharedWeights<D, O> {
         rank: usize,
         ops: &mut O,
     ) -> Result<Arc<Weights<D, O>>> {
-        let mut slots = self.by_head_group.lock().unwrap_or_else(PoisonError::into_inner);
-        let slot = slots.entry(partition.head_group(rank)).or_default().clone();
+        let mut slots = self.slots.lock().unwrap_or_else(PoisonError::into_inner);
+        let slot =
+            slots.entry([partition.stage(rank), partition.head_group(rank)]).or_default().clone();
         drop(slots);
         let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(weights) = &*slot {

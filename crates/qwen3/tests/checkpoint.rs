@@ -193,7 +193,7 @@ fn a_scaling_option_equals_the_same_scaling_in_the_config() {
 fn what_is_not_supported_is_refused_by_name() {
     for (changes, cause) in [
         (json!({"rope_scaling": {"rope_type": "longrope"}}), "`longrope` is not supported"),
-        (json!({"model_type": "qwen3_moe", "architectures": null}), "`qwen3_moe` is not supported"),
+        (json!({"model_type": "qwen2_moe", "architectures": null}), "`qwen2_moe` is not supported"),
         (json!({"architectures": ["Qwen3ForTokenClassification"]}), "Qwen3ForTokenClassification"),
         (json!({"quantization_config": {"quant_method": "awq"}}), "`awq` is not supported"),
         (json!({"attention_bias": true}), "`attention_bias` is not supported"),

@@ -52,7 +52,7 @@ pub(crate) struct Args {
     pub(super) sizes: Vec<usize>,
     /// For the study of strategies [default: all, or with --quick neither hybrid nor data]
     #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = "Points",
-        value_parser = ["auto", "headwise", "sequence", "hybrid", "data"])]
+        value_parser = ["auto", "headwise", "sequence", "hybrid", "data", "pipeline"])]
     pub(super) strategies: Vec<String>,
     /// For the study of strategies
     #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = "Points",

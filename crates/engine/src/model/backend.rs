@@ -68,7 +68,7 @@ impl CpuBackend {
 
 /// The ranks of this node that each hold a copy of their weights. Threads share theirs.
 fn holders(comm: &HostComm, partition: &Partition) -> impl Iterator<Item = usize> {
-    let ranks =
-        if matches!(comm, HostComm::Shm(_)) { partition.shape().heads } else { comm.size() };
+    let distinct = partition.shape().heads * partition.stages();
+    let ranks = if matches!(comm, HostComm::Shm(_)) { distinct } else { comm.size() };
     (0..ranks).filter(|&rank| comm.node_of(rank) == comm.node_of(comm.rank()))
 }

@@ -60,7 +60,8 @@ impl CacheBudget {
     ) -> Self {
         let token_bytes = (0..rooms.len()).map(|rank| {
             let heads = Heads { kv: partition.kv_heads(rank, shape.heads.kv).len(), ..shape.heads };
-            CacheShape { heads, ..shape }.bytes_per_token() as f64
+            let layers = partition.layers(rank, shape.layers).len();
+            CacheShape { layers, heads, ..shape }.bytes_per_token() as f64
                 * partition.key_share(partition.span(rank))
         });
         Self { device, token_bytes: token_bytes.collect(), partition, rooms }

@@ -1,6 +1,7 @@
 //! [`Ops`] on the CPU.
 
 mod blocks;
+mod experts;
 mod linear;
 mod panels;
 mod rowwise;
@@ -17,7 +18,10 @@ use blocks::BlockKernel;
 pub use weight::CpuWeight;
 use weight::{Kernels, Packing, Rounding, Source};
 
-use crate::{Activations, EncodedMatrix, Error, Matrix, Norm, Ops, Result, Rotation, WeightFormat};
+use crate::{
+    Activations, EncodedMatrix, Error, ExpertProduct, Matrix, Norm, Ops, Result, Rotation, Routes,
+    WeightFormat,
+};
 
 /// The tokens in a task of a row-wise operation. A decode step has fewer, and so stays on one
 /// thread, which is quicker than telling another.
@@ -31,6 +35,7 @@ pub struct CpuOps {
     format: WeightFormat,
     activations: Activations,
     linear: linear::Scratch,
+    experts: experts::Scratch,
     best: Vec<(u32, f32)>,
 }
 
@@ -43,6 +48,7 @@ impl CpuOps {
             format: WeightFormat::default(),
             activations: Activations::default(),
             linear: linear::Scratch::default(),
+            experts: experts::Scratch::default(),
             best: Vec::new(),
         }
     }
@@ -174,6 +180,31 @@ impl Ops for CpuOps {
             return Err(Error::Shape("the gate and up matrices differ in shape"));
         }
         self.multiply(up, Some(gate), rows, input, out)
+    }
+
+    fn experts(
+        &mut self,
+        product: &ExpertProduct<CpuWeight>,
+        routes: &Routes,
+        input: &[f32],
+        out: &mut [f32],
+    ) -> Result<()> {
+        self.multiply_experts(product, routes, input, out)
+    }
+
+    fn mix(&mut self, routes: &Routes, results: &[f32], out: &mut [f32]) -> Result<()> {
+        let width = routes.mixed_width(results.len(), out.len())?.max(1);
+        self.cpu.for_each_chunk(out, TASK_TOKENS * width, |task, out| {
+            for (token, row) in (task * TASK_TOKENS..).zip(out.chunks_mut(width)) {
+                routes.mix(token, results, row);
+            }
+        });
+        Ok(())
+    }
+
+    fn scale(&mut self, values: &mut [f32], factor: f32) -> Result<()> {
+        values.iter_mut().for_each(|value| *value *= factor);
+        Ok(())
     }
 
     fn rms_norm(

@@ -175,15 +175,15 @@ impl Workload {
         }
     }
 
-    /// One prediction for each strategy that applies. Those with a single span come first.
+    /// One prediction for each strategy that applies. The simplest come first.
     pub fn compare(&self, machine: &Machine, placement: Placement) -> Result<Vec<Prediction>> {
         use Strategy::*;
-        let strategies = match self.kind {
-            Kind::Attention(_) => [Headwise, Rows, Sequence, Hybrid],
-            Kind::Model(..) => [Headwise, Data, Sequence, Hybrid],
+        let strategies: &[_] = match self.kind {
+            Kind::Attention(_) => &[Headwise, Rows, Sequence, Hybrid],
+            Kind::Model(..) => &[Headwise, Data, Sequence, Hybrid, Pipeline],
         };
         let predict = |strategy| self.predict(&Split::new(strategy), machine, placement);
-        strategies.into_iter().map(predict).collect()
+        strategies.iter().copied().map(predict).collect()
     }
 
     /// `split` with its strategy chosen if that was [`Strategy::Auto`], and with
@@ -249,7 +249,7 @@ impl Workload {
             let each = PROCESS_BYTES + shared + own;
             (root + each, root + each * node_ranks as f64)
         } else {
-            let copies = partition.shape().heads.min(node_ranks) as f64;
+            let copies = (partition.shape().heads * partition.stages()).min(node_ranks) as f64;
             let all = PROCESS_BYTES + root + shared * copies + own * node_ranks as f64;
             (all, all)
         };

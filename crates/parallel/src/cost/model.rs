@@ -141,6 +141,8 @@ pub(super) struct Steps<'a> {
     batch: usize,
     /// The width of attention's result.
     attended: f64,
+    /// The layers of its stage.
+    layers: f64,
     /// Its part of the KV heads.
     head_share: f64,
 }
@@ -164,6 +166,7 @@ impl<'a> Steps<'a> {
             hardware,
             batch: work.request.batch.div_ceil(teams),
             attended: query as f64 * value_dim as f64,
+            layers: partition.layers(0, work.cache.layers).len() as f64,
             head_share: partition.kv_heads(0, kv).len() as f64 / kv.max(1) as f64,
         }
     }
@@ -171,34 +174,50 @@ impl<'a> Steps<'a> {
     pub(super) fn prefill(&self) -> Cost {
         /// A longer prompt is costed from this many of its chunks, evenly spaced.
         const SAMPLES: usize = 64;
-        let (prompt, limit) =
-            (self.work.request.prompt.min(MOST_TOKENS), self.partition.step_tokens());
+        let prompt = self.work.request.prompt.min(MOST_TOKENS);
+        let limit = self.step_tokens(prompt);
         let before_last = prompt.div_ceil(limit).saturating_sub(1);
         let samples = before_last.min(SAMPLES);
         let sample = |index: usize| {
             let chunk = (index as f64 + 0.5) * before_last as f64 / samples as f64;
             let start = chunk as usize * limit;
-            self.feed(start..start + limit, false)
+            self.feed(start..start + limit, limit, false)
         };
-        (0..samples).map(sample).sum::<Cost>() * (before_last as f64 / samples.max(1) as f64)
-            + self.feed(before_last * limit..prompt, true)
+        let steps = (0..samples).map(sample).sum::<Cost>()
+            * (before_last as f64 / samples.max(1) as f64)
+            + self.feed(before_last * limit..prompt, limit, true);
+        steps * self.draining(prompt)
     }
 
     /// One step of decoding, halfway through the reply.
     pub(super) fn decode_step(&self) -> Cost {
         let Request { prompt, decode, .. } = self.work.request;
         let end = prompt.min(MOST_TOKENS) + decode.min(MOST_TOKENS) / 2 + 1;
-        self.feed(end - 1..end, true)
+        self.feed(end - 1..end, self.step_tokens(1), true) * self.draining(1)
+    }
+
+    /// The most tokens in a step, when each sequence has `tokens` new ones.
+    fn step_tokens(&self, tokens: usize) -> usize {
+        let total = tokens.saturating_mul(self.batch);
+        self.partition.step_tokens().min(self.partition.stage_tokens(total))
+    }
+
+    /// How much longer a batch takes because its last step must still pass the later stages.
+    fn draining(&self, tokens: usize) -> f64 {
+        let steps = tokens.saturating_mul(self.batch).div_ceil(self.step_tokens(tokens)).max(1);
+        1.0 + (self.partition.stages() - 1) as f64 / steps as f64
     }
 
     pub(super) fn footprint(&self) -> Footprint {
         let ModelWork { cache, hidden, vocabulary, request, .. } = *self.work;
         let spans = self.partition.shape().spans as f64;
-        let layer: f64 = self.products.iter().map(|product| self.held_bytes(product)).sum();
-        let table = |weight_bytes| {
-            self.held_bytes(&Product { weight_bytes, ..Product::new(vocabulary, hidden) })
-        };
-        let output = if self.work.tied_embeddings { 0.0 } else { table(self.work.output_bytes) };
+        let stored = |product: &Product| self.held_bytes(product) * product.experts as f64;
+        let layer: f64 = self.products.iter().map(stored).sum();
+        let table =
+            |weight_bytes| stored(&Product { weight_bytes, ..Product::new(vocabulary, hidden) });
+        let has_output = !self.work.tied_embeddings && self.partition.is_last_stage(0);
+        let output = if has_output { table(self.work.output_bytes) } else { 0.0 };
+        let token_bytes = self.layers * CacheShape { layers: 1, ..cache }.bytes_per_token() as f64;
 
         let cached = self.batch as f64
             * (request.prompt as f64 + request.decode as f64)
@@ -206,12 +225,16 @@ impl<'a> Steps<'a> {
         let step =
             (self.batch as f64 * request.prompt as f64).min(self.partition.step_tokens() as f64);
         // The widest input is held twice, once rounded, and a gathered product once more.
-        let widest = self.products.iter().map(|product| product.inputs).max().unwrap_or(0);
+        let widest = self
+            .products
+            .iter()
+            .map(|each| each.inputs.saturating_mul(each.active))
+            .max()
+            .unwrap_or(0);
         let widths = 3.0 * hidden as f64 + self.own_qkv() + self.attended + 2.5 * widest as f64;
         Footprint {
-            shared: cache.layers as f64 * layer + table(self.work.embedding_bytes) + output,
-            own: cached * self.head_share * cache.bytes_per_token() as f64
-                + step / spans * widths * ACTIVATION_BYTES,
+            shared: self.layers * layer + table(self.work.embedding_bytes) + output,
+            own: cached * self.head_share * token_bytes + step / spans * widths * ACTIVATION_BYTES,
             root: 0.0,
         }
     }
@@ -223,6 +246,7 @@ impl<'a> Steps<'a> {
         }
     }
 
+    /// Of one expert, in a mixture.
     fn held_weights(&self, product: &Product) -> f64 {
         self.held_rows(product) * product.inputs as f64 * product.matrices as f64
     }
@@ -237,8 +261,8 @@ impl<'a> Steps<'a> {
     }
 
     /// The same `tokens` of every sequence, in as few steps as hold them.
-    fn feed(&self, tokens: Range<usize>, predicts: bool) -> Cost {
-        let together = (self.partition.step_tokens() / tokens.len().max(1)).max(1);
+    fn feed(&self, tokens: Range<usize>, limit: usize, predicts: bool) -> Cost {
+        let together = (limit / tokens.len().max(1)).max(1);
         let steps = [(together, self.batch / together), (self.batch % together, 1)];
         let steps = steps.into_iter().filter(|&(sequences, count)| sequences > 0 && count > 0);
         steps.map(|(sequences, count)| self.step(sequences, &tokens, predicts) * count as f64).sum()
@@ -248,8 +272,7 @@ impl<'a> Steps<'a> {
         let ModelWork { cache, hidden, vocabulary, .. } = *self.work;
         let (hardware, grid) = (self.hardware, self.partition.shape());
         let (heads, spans) = (hardware.heads(grid), hardware.spans(grid));
-        let layer_rows =
-            self.products.iter().map(|each| each.outputs).fold(0, usize::saturating_add);
+        let layer_rows = self.products.iter().map(Product::width).fold(0, usize::saturating_add);
         // Both sides of the choice grow alike with the number of equal chunks.
         let chunks = [Chunk { id: 0, tokens: tokens.clone() }];
         let layout = StepLayout::choose(self.partition, cache, layer_rows, &chunks);
@@ -263,7 +286,7 @@ impl<'a> Steps<'a> {
             group.all_gather(bytes) + hardware.copy(interleaved)
         };
         let product = |product: &Product| {
-            let (outputs, held) = (product.outputs as f64, self.held_rows(product));
+            let (outputs, held) = (product.width() as f64, self.held_rows(product));
             let (sharers, gathered) = match (layout, product.by_heads) {
                 (StepLayout::Rows, true) => (spans.ranks, gather(spans, held)),
                 (StepLayout::Rows, false) => (spans.ranks, gather(hardware.world(), outputs)),
@@ -281,9 +304,17 @@ impl<'a> Steps<'a> {
         let embedding = heads.all_gather(own_tokens * hidden as f64 * ACTIVATION_BYTES) * 2.0;
         let output =
             Product { weight_bytes: self.work.output_bytes, ..Product::new(vocabulary, hidden) };
-        layer * cache.layers as f64
+        let stages = self.partition.stages() as f64;
+        // An all-gather makes one such transfer for each other rank.
+        let residual = own_tokens * hidden as f64 * ACTIVATION_BYTES;
+        let relay = match stages > 1.0 {
+            true => hardware.world().all_gather(residual * stages) * (stages - 1.0).recip(),
+            false => Cost::default(),
+        };
+        layer * self.layers
+            + relay
             + embedding
-            + self.linear(&output, spans.ranks, sequences as f64) * f64::from(predicts)
+            + self.linear(&output, spans.ranks, sequences as f64) * (f64::from(predicts) / stages)
             + hardware.world().all_gather(0.0) * STEP_MESSAGES
     }
 
@@ -297,7 +328,8 @@ impl<'a> Steps<'a> {
         };
         let (weights, bytes) =
             (self.held_weights(product) / sharers, self.held_bytes(product) / sharers);
-        self.hardware.kernel(2.0 * weights * tokens / multiplying, bytes / reading)
+        let flops = 2.0 * weights * tokens * product.active as f64;
+        self.hardware.kernel(flops / multiplying, bytes * product.experts_read(tokens) / reading)
     }
 
     /// One layer's attention for `queries` of each sequence's new `tokens`.

@@ -12,6 +12,12 @@ pub struct Product {
     pub by_heads: bool,
     /// The matrices of this shape that make one result together, as a gate and its partner do.
     pub matrices: usize,
+    /// In a mixture, the experts that each have those matrices. Otherwise 1.
+    pub experts: usize,
+    /// The experts that one token goes to.
+    pub active: usize,
+    /// The results that a token has when they are gathered: one for each of its experts, or their sum.
+    pub results: usize,
     /// The bytes of one weight, if they are not what [`ModelWork::weights`](super::ModelWork) says.
     pub weight_bytes: Option<f64>,
 }
@@ -19,6 +25,26 @@ pub struct Product {
 impl Product {
     /// One matrix, whose outputs are gathered.
     pub const fn new(outputs: usize, inputs: usize) -> Self {
-        Self { outputs, inputs, by_heads: false, matrices: 1, weight_bytes: None }
+        Self {
+            outputs,
+            inputs,
+            by_heads: false,
+            matrices: 1,
+            experts: 1,
+            active: 1,
+            results: 1,
+            weight_bytes: None,
+        }
+    }
+
+    /// The values that are gathered for each token.
+    pub const fn width(&self) -> usize {
+        self.outputs.saturating_mul(self.results)
+    }
+
+    /// The experts that so many tokens go to between them, if the router is even.
+    pub(super) fn experts_read(&self, tokens: f64) -> f64 {
+        let experts = self.experts as f64;
+        experts * (1.0 - (1.0 - self.active as f64 / experts).powf(tokens))
     }
 }

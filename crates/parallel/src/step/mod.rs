@@ -8,6 +8,7 @@ mod attend;
 mod columns;
 mod layout;
 mod new_keys;
+mod relay;
 mod tree;
 
 use std::fmt;
@@ -51,11 +52,12 @@ impl<D: Device, A: Attention<D>, C: Comm<D>> Step<D, A, C> {
         let heads = Heads { query: held.len() * group, kv: held.len(), ..shape.heads };
         let mut problem = Problem::new(heads, []).with_mask(Mask::causal());
         problem.first_head = held.start * group;
+        let layers = grid.partition().layers(grid.rank(), shape.layers).len();
         Ok(Self {
             columns: Columns::new(kernel.device())?,
             attender: Attender::new(
                 kernel,
-                CacheShape { heads, ..shape },
+                CacheShape { layers, heads, ..shape },
                 grid.partition(),
                 grid.spans.rank(),
             )?,
@@ -65,6 +67,12 @@ impl<D: Device, A: Attention<D>, C: Comm<D>> Step<D, A, C> {
             layer_rows,
             problem,
         })
+    }
+
+    /// Replaces what attention multiplies its scores by, which is `1/√key_dim` by default.
+    pub fn with_scale(mut self, scale: f64) -> Self {
+        self.problem.scale = scale;
+        self
     }
 
     /// This rank's place.
@@ -173,7 +181,7 @@ impl<D: Device, A: Attention<D>, C: Comm<D>> Step<D, A, C> {
         self.columns.gather(&self.grid.spans, rows, rows_of, out, multiply)
     }
 
-    /// Appends to one layer of the cache and attends to it. `qkv` has this rank's heads, as
+    /// Appends to one of this rank's layers of the cache and attends to it. `qkv` has its heads, as
     /// `[tokens, queries | keys | values]`, and `out` gets those of all ranks.
     pub fn attend(
         &mut self,

@@ -10,7 +10,7 @@ pub(super) const OUTPUT: &str = "lm_head.weight";
 pub(super) const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
 /// GGUF's names for the parts of a model, and for those of a layer.
-const GGUF_NAMES: [(&str, &str); 14] = [
+const GGUF_NAMES: [(&str, &str); 15] = [
     ("embed_tokens", "token_embd"),
     ("norm", "output_norm"),
     ("lm_head", "output"),
@@ -22,6 +22,7 @@ const GGUF_NAMES: [(&str, &str); 14] = [
     ("self_attn.k_norm", "attn_k_norm"),
     ("self_attn.o_proj", "attn_output"),
     ("post_attention_layernorm", "ffn_norm"),
+    ("mlp.gate", "ffn_gate_inp"),
     ("mlp.gate_proj", "ffn_gate"),
     ("mlp.up_proj", "ffn_up"),
     ("mlp.down_proj", "ffn_down"),
@@ -43,12 +44,11 @@ pub(super) fn expected(config: &Config) -> Vec<Expected> {
         gguf_name: gguf_name(name),
         shape,
     });
-    let layer = Layer::of(config).tensors();
     let layers = (0..config.layers).flat_map(|index| {
-        layer.iter().map(move |(name, shape)| Expected {
+        Layer::of(config, index).tensors().into_iter().map(move |(name, shape)| Expected {
             name: format!("layers.{index}.{name}"),
-            gguf_name: format!("blk.{index}.{}", gguf_name(name)),
-            shape: shape.clone(),
+            gguf_name: format!("blk.{index}.{}", gguf_name(&name)),
+            shape,
         })
     });
     whole.chain(layers).collect()
@@ -56,6 +56,10 @@ pub(super) fn expected(config: &Config) -> Vec<Expected> {
 
 fn gguf_name(name: &str) -> String {
     let (part, kind) = name.rsplit_once('.').unwrap_or((name, ""));
+    if let Some((_, part)) = part.strip_prefix("mlp.experts.").and_then(|rest| rest.split_once('.'))
+    {
+        return format!("ffn_{}_exps.{kind}", part.trim_end_matches("_proj"));
+    }
     let known = GGUF_NAMES.iter().find(|&&(own, _)| own == part);
     known.map_or(name.into(), |(_, part)| format!("{part}.{kind}"))
 }

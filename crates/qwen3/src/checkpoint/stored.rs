@@ -15,7 +15,7 @@ pub(super) struct Files {
     pub(super) tensors: BTreeMap<String, Stored>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) struct Stored {
     pub(super) file: usize,
     pub(super) offset: u64,

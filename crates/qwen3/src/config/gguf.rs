@@ -7,8 +7,8 @@ use serde_json::{Map, Value};
 
 use super::json::Fields;
 use super::{
-    ARCHITECTURES, Architecture, Config, ConfigError, MAX_CONTEXT, MAX_COUNT, MAX_WIDTH, Rope,
-    SUPPORTED, check_size, invalid, unsupported,
+    ARCHITECTURES, Architecture, Config, ConfigError, Experts, MAX_CONTEXT, MAX_COUNT, MAX_WIDTH,
+    Mixture, Multipliers, Rope, SUPPORTED, check_size, invalid, unsupported,
 };
 
 /// Keys that change nothing, or that the tensors say too.
@@ -46,9 +46,11 @@ pub(super) fn parse(gguf: &Gguf) -> Result<Config, ConfigError> {
         prefix: format!("{}.", architecture.gguf_name),
         used: RefCell::new(HARMLESS.into()),
     };
-    if keys.integer("expert_count")?.is_some_and(|experts| experts > 0) {
+    if architecture.mixture.is_none()
+        && keys.integer("expert_count")?.is_some_and(|experts| experts > 0)
+    {
         let what = "a mixture of experts, `expert_count`,".into();
-        return Err(unsupported(what, "only dense models are"));
+        return Err(unsupported(what, "this architecture is dense"));
     }
 
     let hidden = keys.size("embedding_length", MAX_WIDTH)?;
@@ -78,6 +80,8 @@ pub(super) fn parse(gguf: &Gguf) -> Result<Config, ConfigError> {
         head_norms: architecture.head_norms,
         qkv_bias: architecture.qkv_bias,
         rope,
+        experts: architecture.mixture.map(|mixture| experts(&keys, mixture)).transpose()?,
+        multipliers: multipliers(&keys, architecture)?,
     };
     config.check()?;
     refuse_other_features(&keys, &config)?;
@@ -85,6 +89,33 @@ pub(super) fn parse(gguf: &Gguf) -> Result<Config, ConfigError> {
         tracing::warn!("the model's `{key}` is not applied");
     }
     Ok(config)
+}
+
+fn experts(keys: &Keys<'_>, mixture: Mixture) -> Result<Experts, ConfigError> {
+    let width = match mixture {
+        Mixture::Qwen3 => "expert_feed_forward_length",
+        Mixture::Granite => "feed_forward_length",
+    };
+    let (count, active) = ("expert_count", "expert_used_count");
+    Ok(Experts::new(
+        keys.size(count, MAX_COUNT)?,
+        keys.size(active, MAX_COUNT)?,
+        keys.size(width, MAX_WIDTH)?,
+    ))
+}
+
+fn multipliers(keys: &Keys<'_>, architecture: &Architecture) -> Result<Multipliers, ConfigError> {
+    if architecture.mixture != Some(Mixture::Granite) {
+        return Ok(Multipliers::default());
+    }
+    // Writers store 0 for a number that is not set.
+    let number = |key| keys.float(key).map(|number| number.filter(|&n| n != 0.0).map(|n| n as f32));
+    Ok(Multipliers {
+        embedding: number("embedding_scale")?.unwrap_or(1.0),
+        attention: number("attention.scale")?,
+        residual: number("residual_scale")?.unwrap_or(1.0),
+        logits: number("logit_scale")?.map_or(1.0, f32::recip),
+    })
 }
 
 /// Refuses what would load without complaint and then give wrong results.
@@ -99,7 +130,8 @@ fn refuse_other_features(keys: &Keys<'_>, config: &Config) -> Result<(), ConfigE
         let what = "attention both ways, by `attention.causal`,".into();
         return Err(unsupported(what, "it must be true"));
     }
-    if keys.float("attention.scale")?.is_some_and(|scale| scale != 0.0) {
+    let scale = keys.float("attention.scale")?.filter(|&scale| scale != 0.0);
+    if scale.is_some() && config.multipliers.attention.is_none() {
         return Err(unsupported("`attention.scale`".into(), "it must be absent"));
     }
     Ok(())

@@ -4,8 +4,8 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::{
-    ARCHITECTURES, Architecture, Config, ConfigError, MAX_CONTEXT, MAX_COUNT, MAX_WIDTH, Rope,
-    SUPPORTED, check_size, invalid, unsupported,
+    ARCHITECTURES, Architecture, Config, ConfigError, Experts, MAX_CONTEXT, MAX_COUNT, MAX_WIDTH,
+    Mixture, Multipliers, Rope, SUPPORTED, check_size, invalid, unsupported,
 };
 
 /// What `transformers` takes for Qwen's sliding window, and for the layers that go without it.
@@ -36,6 +36,8 @@ pub(super) fn parse(fields: Fields<'_>) -> Result<Config, ConfigError> {
         head_norms: architecture.head_norms,
         qkv_bias: architecture.qkv_bias,
         rope,
+        experts: architecture.mixture.map(|mixture| experts(fields, mixture)).transpose()?,
+        multipliers: multipliers(fields, architecture)?,
     };
     config.check()?;
     refuse_windows(fields, &config)?;
@@ -51,6 +53,42 @@ pub(super) fn parse(fields: Fields<'_>) -> Result<Config, ConfigError> {
         tracing::warn!("the model's own code, in `auto_map`, is not run");
     }
     Ok(config)
+}
+
+fn experts(fields: Fields<'_>, mixture: Mixture) -> Result<Experts, ConfigError> {
+    // `transformers` 5 writes the second name, also for Qwen3.
+    let count = match fields.optional_size("num_local_experts", MAX_COUNT)? {
+        Some(count) => count,
+        None => fields.size("num_experts", MAX_COUNT)?,
+    };
+    let active = fields.size("num_experts_per_tok", MAX_COUNT)?;
+    if mixture == Mixture::Granite {
+        return Ok(Experts::new(count, active, fields.size("intermediate_size", MAX_WIDTH)?));
+    }
+    let step = fields.optional_size("decoder_sparse_step", MAX_COUNT)?.unwrap_or(1);
+    let listed: Vec<usize> = fields.get("mlp_only_layers", "a list of layers")?.unwrap_or_default();
+    let is_dense = |layer: &usize| listed.contains(layer) || (layer + 1) % step != 0;
+    Ok(Experts {
+        normalised: fields.flag("norm_topk_prob")?.unwrap_or(false),
+        dense_layers: (0..fields.size("num_hidden_layers", MAX_COUNT)?).filter(is_dense).collect(),
+        ..Experts::new(count, active, fields.size("moe_intermediate_size", MAX_WIDTH)?)
+    })
+}
+
+fn multipliers(
+    fields: Fields<'_>,
+    architecture: &Architecture,
+) -> Result<Multipliers, ConfigError> {
+    if architecture.mixture != Some(Mixture::Granite) {
+        return Ok(Multipliers::default());
+    }
+    let number = |field| Ok::<_, ConfigError>(fields.positive(field)?.unwrap_or(1.0) as f32);
+    Ok(Multipliers {
+        embedding: number("embedding_multiplier")?,
+        attention: Some(number("attention_multiplier")?),
+        residual: number("residual_multiplier")?,
+        logits: number("logits_scaling")?.recip(),
+    })
 }
 
 fn architecture(fields: Fields<'_>) -> Result<&'static Architecture, ConfigError> {
@@ -90,10 +128,11 @@ fn refuse_other_features(
     if fields.flag("is_causal")? == Some(false) {
         return Err(unsupported("attention both ways, by `is_causal`,".into(), "it must be true"));
     }
-    for field in ["num_experts", "num_local_experts"] {
+    let is_dense = architecture.mixture.is_none();
+    for field in ["num_experts", "num_local_experts"].into_iter().filter(|_| is_dense) {
         if fields.value(field).is_some_and(|experts| experts != 0) {
             let what = format!("a mixture of experts, `{field}`,");
-            return Err(unsupported(what, "only dense models are"));
+            return Err(unsupported(what, "this architecture is dense"));
         }
     }
     if fields.value("per_layer_config").is_some_and(|layers| *layers != Value::Object(Map::new())) {
@@ -123,8 +162,9 @@ fn refuse_windows(fields: Fields<'_>, config: &Config) -> Result<(), ConfigError
         false => Some(DEFAULT_WINDOW),
     };
     let full_layers = fields.get("max_window_layers", "a whole number")?;
+    // A mixture has its window in every layer.
     if window.is_some_and(|window| window < config.context)
-        && full_layers.unwrap_or(DEFAULT_FULL_LAYERS) < config.layers
+        && (config.experts.is_some() || full_layers.unwrap_or(DEFAULT_FULL_LAYERS) < config.layers)
     {
         return Err(unsupported("`use_sliding_window`".into(), "it must be false"));
     }

@@ -54,7 +54,9 @@ impl Assembler {
         }
         for team in ranks.clone().filter(|&rank| partition.team(rank) == rank) {
             for row in rows_of(team) {
-                let members = ranks.clone().filter(|&rank| partition.team(rank) == team);
+                let members = ranks
+                    .clone()
+                    .filter(|&rank| partition.team(rank) == team && partition.is_last_stage(rank));
                 if let Some(values) = self.join(round, row, members) {
                     deliver(Output::new(row.input, row.token, values));
                 }

@@ -73,6 +73,8 @@ impl Round<'_> {
     /// What a rank sends for some of its team's rows.
     pub(super) fn part_len(&self, rank: usize, rows: &[Row]) -> PartLen {
         let mut len = PartLen::default();
+        let rows = if self.partition.is_last_stage(rank) { rows } else { &[] };
+        let is_first = self.partition.head_group(rank) + self.partition.span(rank) == 0;
         for want in rows.iter().map(|row| self.want(row)) {
             let ids = self.ids(rank, want);
             len.values += match want {
@@ -85,8 +87,8 @@ impl Round<'_> {
                 Want::Chosen { ids: chosen, .. } => {
                     chosen.iter().filter(|&&id| ids.contains(&(id as usize))).count()
                 }
-                // The whole team has the states, and its first rank sends them.
-                Want::Hidden { .. } if self.partition.team(rank) == rank => self.config.hidden,
+                // Every head group and span has the states, and the first sends them.
+                Want::Hidden { .. } if is_first => self.config.hidden,
                 Want::Hidden { .. } => 0,
             };
         }

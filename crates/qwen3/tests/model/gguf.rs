@@ -117,7 +117,7 @@ fn logits(setup: &Setup, checkpoint: &Checkpoint, tokens: &[u32], chunk: usize) 
 
 #[test]
 fn converted_files_give_the_logits_of_their_safetensors() {
-    for name in ["llama-4-heads", "qwen2", "qwen3-tied"] {
+    for name in ["llama-4-heads", "qwen2", "qwen3-tied", "qwen3-moe", "granite-moe"] {
         let original = Fixture::open(name);
         let converted = Checkpoint::open(fixture(&format!("{name}.gguf"))).unwrap();
         let [actual, own] = [&converted, &original.checkpoint]

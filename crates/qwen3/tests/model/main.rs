@@ -1,5 +1,6 @@
 //! The forward pass against `transformers`, and against itself on other rank counts.
 
+mod experts;
 mod gguf;
 mod one_answer;
 mod ranks;

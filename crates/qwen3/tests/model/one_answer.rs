@@ -4,7 +4,7 @@ use headspan_attention::streams::{STREAMS, TILE};
 use headspan_attention_cpu::Isa;
 use headspan_ops::{Activations, WeightFormat};
 use headspan_parallel::{GridShape, Shares, Split, Strategy};
-use headspan_qwen3::{Checkpoint, Config, Input, Values, Want};
+use headspan_qwen3::{Checkpoint, Config, Experts, Input, Values, Want};
 use headspan_tensor::DType;
 use proptest::prelude::{ProptestConfig, any, prop, prop_compose, proptest};
 use proptest::sample::{Index, select};
@@ -48,19 +48,21 @@ prop_compose! {
         head_dim in select(&[6, 16, 32][..]),
         (hidden, intermediate) in (select(&[32, 40][..]), select(&[24, 64][..])),
         (head_norms, tied_embeddings, seed) in any::<(bool, bool, u64)>(),
+        experts in select(&[None, None, Some((5, 2)), Some((4, 1)), Some((3, 3))][..]),
     ) -> Checkpoint {
         let mut config = Config::named("qwen3-0.6b").unwrap();
         (config.layers, config.vocabulary, config.hidden) = (2, 37, hidden);
         (config.heads, config.kv_heads, config.head_dim) = (kv_heads * group, kv_heads, head_dim);
         (config.intermediate, config.head_norms) = (intermediate, head_norms);
         config.tied_embeddings = tied_embeddings;
+        config.experts = experts.map(|(count, active)| Experts::new(count, active, intermediate));
         Checkpoint::random(config, seed).unwrap()
     }
 }
 
 prop_compose! {
     fn splits()(
-        strategy in select(&[Strategy::Sequence, Strategy::Sequence, Strategy::Hybrid, Strategy::Headwise, Strategy::Data][..]),
+        strategy in select(&[Strategy::Sequence, Strategy::Sequence, Strategy::Hybrid, Strategy::Headwise, Strategy::Data, Strategy::Pipeline, Strategy::Pipeline][..]),
         mut shares in prop::collection::vec(select(&[1.0, 1.0, 2.0, 0.3, 0.0][..]), 1..=6),
         (equal, slow_link, spans) in any::<(bool, bool, Index)>(),
     ) -> Split {
@@ -117,7 +119,7 @@ fn check(checkpoint: &Checkpoint, cut: &Setup, lengths: &[usize], feeds: &[usize
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 48, max_shrink_iters: 20, failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 64, max_shrink_iters: 20, failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn any_cut_of_the_work_gives_the_bits_of_one_plain_run(

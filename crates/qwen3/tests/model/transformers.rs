@@ -11,9 +11,17 @@ fn every_fixture_matches_by_prefill_in_chunks_and_token_by_token() {
     let by_algorithm = [Algorithm::Standard, Algorithm::Serial]
         .map(|algorithm| Setup { algorithm, ..Setup::exact() });
     for setup in by_isa.chain(by_algorithm) {
-        for name in
-            ["qwen3-tied", "qwen3-untied-sharded", "qwen3-yarn", "qwen3-16-heads", "llama", "qwen2"]
-        {
+        for name in [
+            "qwen3-tied",
+            "qwen3-untied-sharded",
+            "qwen3-yarn",
+            "qwen3-16-heads",
+            "llama",
+            "qwen2",
+            "qwen3-moe",
+            "qwen3-moe-stacked",
+            "granite-moe",
+        ] {
             let Fixture { checkpoint, tokens, logits } = Fixture::open(name);
             setup.run(&checkpoint, |model| {
                 for chunk in [tokens.len(), 13, 1] {

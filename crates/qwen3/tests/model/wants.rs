@@ -52,7 +52,9 @@ fn one_step_serves_every_kind_of_want() {
         }
     }
     assert_eq!(expected.len(), 45);
-    for (ranks, strategy) in [(1, Strategy::Auto), (3, Strategy::Headwise), (4, Strategy::Data)] {
+    for (ranks, strategy) in
+        [(1, Strategy::Auto), (3, Strategy::Headwise), (4, Strategy::Data), (3, Strategy::Pipeline)]
+    {
         let setup = Setup { ranks, split: Split::new(strategy), ..Setup::exact() };
         assert_eq!(setup.run(&checkpoint, |model| outputs(model, &inputs))[0], expected);
     }
@@ -66,7 +68,7 @@ fn hidden_states_times_the_output_layer_are_the_logits() {
     let mut rows = vec![headspan_tensor::bf16::ZERO; vocabulary * hidden];
     head.read_rows(0, bytemuck::cast_slice_mut(&mut rows)).unwrap();
 
-    for (ranks, strategy) in [(2, Strategy::Data), (4, Strategy::Hybrid)] {
+    for (ranks, strategy) in [(2, Strategy::Data), (4, Strategy::Hybrid), (2, Strategy::Pipeline)] {
         let setup = Setup { ranks, split: Split::new(strategy), ..Setup::exact() };
         let input = [Input::new(1, &tokens[..], Want::Hidden { last: tokens.len() })];
         let mut actual = Vec::new();
@@ -113,7 +115,12 @@ fn a_fork_continues_as_its_source_would() {
     let Fixture { checkpoint, tokens, .. } = Fixture::open("qwen3-tied");
     let (start, rest) = tokens.split_at(tokens.len() - 5);
     let last = Want::Logits { last: 5 };
-    let cases = [(Strategy::Headwise, 1), (Strategy::Sequence, 1), (Strategy::Data, 2)];
+    let cases = [
+        (Strategy::Headwise, 1),
+        (Strategy::Sequence, 1),
+        (Strategy::Data, 2),
+        (Strategy::Pipeline, 1),
+    ];
     for (strategy, to) in cases {
         Setup { ranks: 2, split: Split::new(strategy), ..Setup::exact() }.run(
             &checkpoint,

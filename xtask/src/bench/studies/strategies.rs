@@ -8,7 +8,7 @@ use crate::bench::launch::{Launch, Transport};
 use crate::bench::row::{FLASH, Row, Study, Varies};
 
 /// The first three are those that a quick sweep has time for.
-const STRATEGIES: [&str; 5] = ["headwise", "sequence", "auto", "hybrid", "data"];
+const STRATEGIES: [&str; 6] = ["headwise", "sequence", "auto", "hybrid", "data", "pipeline"];
 /// Qwen3 has eight KV heads to divide.
 const MOST_RANKS: usize = 8;
 
