@@ -17,16 +17,17 @@ use crate::{exit, output};
 #[derive(Args, Debug, Clone)]
 #[command(next_help_heading = "Strategy")]
 pub(crate) struct StrategyArgs {
-    /// What to split among the ranks; rows is only for attention, and data only for models
+    /// What to split among the ranks; rows is only for attention, and data and pipeline only for models
     #[arg(long, value_name = "STRATEGY", default_value = "auto",
         value_parser = one_of::<Strategy>(&Vec::from_iter(Strategy::ALL.iter().map(|each| each.name()))))]
     parallel_strategy: Strategy,
     /// The head groups and sequence groups of hybrid, such as 4x2
     #[arg(long, value_name = "HxS")]
     grid: Option<GridShape>,
-    /// The relative amount of work for each rank, such as 2,1,1 [default: equal]
+    /// The relative amount of work for each rank, such as 2,1,1; for models also auto, by measured
+    /// speed and free memory [default: auto if the nodes differ, and else equal]
     #[arg(long, value_name = "LIST")]
-    shares: Option<Shares>,
+    shares: Option<SharesArg>,
     /// The flash kernel, three passes over the scores, or the plain reference
     #[arg(long, value_name = "ALGORITHM", default_value = "online_softmax",
         value_parser = one_of::<Algorithm>(&Vec::from_iter(Algorithm::ALL.iter().map(|each| each.name()))))]
@@ -36,6 +37,20 @@ pub(crate) struct StrategyArgs {
     attention: Option<Deprecated>,
     #[command(flatten)]
     machine: MachineArgs,
+}
+
+#[derive(Debug, Clone)]
+enum SharesArg {
+    Auto,
+    List(Shares),
+}
+
+impl FromStr for SharesArg {
+    type Err = headspan_parallel::Error;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text == "auto" { Ok(Self::Auto) } else { text.parse().map(Self::List) }
+    }
 }
 
 #[derive(ValueEnum, Debug, Clone, Copy)]
@@ -70,7 +85,13 @@ impl StrategyArgs {
             ));
         }
         let mut split = Split::new(strategy);
-        (split.grid, split.shares) = (self.grid, self.shares.clone());
+        split.grid = self.grid;
+        match &self.shares {
+            Some(SharesArg::List(shares)) => split.shares = Some(shares.clone()),
+            Some(SharesArg::Auto) if work == Work::Model => split.measures_shares = true,
+            Some(SharesArg::Auto) => return Err(exit::usage("--shares auto is only for models")),
+            None => {}
+        }
         let ranks = match launcher.map(|launcher| launcher.size) {
             None | Some(Some(1)) => Some(launch.ranks.unwrap_or(1)),
             Some(launched) => launched,

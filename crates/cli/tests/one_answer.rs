@@ -49,6 +49,7 @@ fn needs_mpi_any_cut_gives_the_file_of_one_plain_run() {
 
         let shares = Vec::from_iter((0..rng.random_range(2..=4)).map(|_| rng.random_range(1..=2)));
         let listed = Vec::from_iter(shares.iter().map(u8::to_string)).join(",");
+        let listed = if strategy == "auto" { "auto" } else { &listed };
         let mut mpirun = Command::new("mpirun");
         mpirun.envs([
             ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
@@ -58,7 +59,7 @@ fn needs_mpi_any_cut_gives_the_file_of_one_plain_run() {
         ]);
         for (rank, threads) in shares.iter().enumerate() {
             logits(mpirun.args((rank > 0).then_some(":")).args(["-np", "1", HEADSPAN]));
-            mpirun.args(["--parallel-strategy", strategy, "--shares", &listed, "--chunk", chunk]);
+            mpirun.args(["--parallel-strategy", strategy, "--shares", listed, "--chunk", chunk]);
             let isa = sets[rank % sets.len()].to_string();
             mpirun.args(["--isa", &isa, "--threads", &threads.to_string()]);
         }

@@ -94,7 +94,7 @@ fn plan_predicts_every_way_and_recommends_one() {
     }
     let text = home.exits(0, line).out;
     for part in
-        ["Recommended: sequence on 2 ranks", "mpirun -np 2", "headwise takes", "One rank takes"]
+        ["Recommended: sequence on 2 ranks", "mpirun -np 2", "pipeline takes", "One rank takes"]
     {
         assert!(text.contains(part), "no `{part}` in {text}");
     }

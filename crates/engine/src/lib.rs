@@ -5,6 +5,7 @@ mod model;
 // What is hidden is no promise, so the command depends on one exact version of this crate.
 #[doc(hidden)]
 pub mod plan;
+mod shares;
 
 pub use headspan_attention_cpu::Algorithm;
 pub use headspan_generate as text;

@@ -1,13 +1,14 @@
 //! A model's work, as the cost model takes it.
 
+use headspan_comm::Comm;
 use headspan_launch::{DeviceKind, Rank, auto};
 use headspan_ops::{Activations, Encoding, WeightFormat};
-use headspan_parallel::Split;
-use headspan_parallel::cost::{ModelWork, Request, Weights, Workload};
+use headspan_parallel::cost::{Machine, ModelWork, Placement, Request, Weights, Workload};
+use headspan_parallel::{Split, Strategy};
 use headspan_qwen3::{Checkpoint, Config};
 use headspan_tensor::DType;
 
-use crate::EngineOptions;
+use crate::{EngineOptions, Result, shares};
 
 /// The work of [`EngineOptions::request`] on a model of this shape. Its weights are stored as those
 /// of `checkpoint` are, or else in bf16.
@@ -74,7 +75,18 @@ pub(crate) fn resolve_model(
     rank: &Rank,
     options: &EngineOptions,
     checkpoint: &Checkpoint,
-) -> headspan_comm::Result<Split> {
+) -> Result<Split> {
     let workload = workload(checkpoint.config(), Some(checkpoint), options);
-    auto::resolve(rank, &options.launch, &options.split, &workload)
+    let mut split = options.split.clone();
+    if split.shares.is_none() && rank.gpu.is_none() && rank.comm.size() > 1 {
+        let (whole, alone) = (Split::new(Strategy::Headwise), Placement::new(1, 1, 1));
+        let bytes = workload.predict(&whole, &Machine::default(), alone)?.process_bytes;
+        if split.measures_shares || shares::nodes_differ(rank, bytes)? {
+            let shares = split.shares.insert(shares::measure(rank, bytes)?);
+            if rank.comm.rank() == 0 {
+                tracing::info!("measured shares: {shares}");
+            }
+        }
+    }
+    Ok(auto::resolve(rank, &options.launch, &split, &workload)?)
 }

@@ -1,6 +1,6 @@
 //! Resolving the strategy `auto` for the ranks of a launch.
 
-use headspan_comm::Comm;
+use headspan_comm::{Comm, Op};
 use headspan_parallel::cost::{Machine, Placement, Workload};
 use headspan_parallel::{Split, Strategy};
 
@@ -22,6 +22,9 @@ pub fn resolve(
     split: &Split,
     workload: &Workload,
 ) -> headspan_comm::Result<Split> {
+    // What is chosen must fit the node with the least memory.
+    let mut least_memory = [available_memory().unwrap_or(u64::MAX)];
+    comm.all_reduce(None, &mut least_memory[..], Op::Min)?;
     let mut choice = [0_u8; 2];
     if comm.rank() == 0 {
         let is_gpu = launch.device == DeviceKind::Cuda;
@@ -35,6 +38,7 @@ pub fn resolve(
                 // A launcher may have bound this process to a part of its node.
                 let mut machine = this_host();
                 machine.cores = placement.node_ranks * placement.threads;
+                machine.memory_gb = Some(least_memory[0] as f64 / 1e9);
                 machine
             }
         };

@@ -33,5 +33,5 @@ pub use self::{
     agree::{agree, all_gather_text, all_gather_values},
     cores::Cores,
     memory::{available_memory, check_memory, peak_memory},
-    rank::host_name,
+    rank::{host_name, processor_name},
 };

@@ -135,6 +135,9 @@ pub struct Split {
     pub grid: Option<GridShape>,
     /// Each rank's part of the work; equal by default.
     pub shares: Option<Shares>,
+    /// Asks whoever starts a model's ranks, such as `headspan-engine`, to fill in missing shares
+    /// from their speed and their free memory.
+    pub measures_shares: bool,
     /// Whether the link between spans is too slow to share the linear layers of a decode step.
     /// Each span then computes them all, and only partial attention results travel.
     pub slow_link: bool,

@@ -121,6 +121,16 @@ fn auto_leaves_a_faster_split_that_would_change_the_bits() {
 }
 
 #[test]
+fn with_unequal_shares_auto_divides_the_weights() {
+    let (machine, workload) = (cluster(2, 1), model(1, 4096, 0));
+    let chosen = |shares: &str| {
+        let split = Split::default().with_shares(shares.parse().unwrap());
+        workload.resolve(&split, &machine, Placement::spread(&machine, 2, None)).strategy
+    };
+    assert_eq!(["1,1", "2,1"].map(chosen), [Strategy::Sequence, Strategy::Pipeline]);
+}
+
+#[test]
 fn a_link_is_slow_when_its_latency_outweighs_the_weights() {
     let is_slow = |latency_us| {
         let mut machine = cluster(2, 1);

@@ -6,7 +6,6 @@ mod kernels;
 mod rounds;
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
@@ -17,7 +16,7 @@ use headspan_tensor::Cpu;
 
 use headspan_launch::auto::this_host;
 use headspan_launch::{
-    DeviceKind, HostComm, LaunchOptions, Rank, Ranks, agree, all_gather_values, host_name,
+    DeviceKind, HostComm, LaunchOptions, Rank, Ranks, agree, all_gather_values, processor_name,
 };
 
 pub use self::error::MeasureError;
@@ -56,7 +55,7 @@ fn describe(Rank { comm, cpu, isa, .. }: Rank) -> Result<(Machine, bool)> {
     let (mut machine, target) = (this_host(), Target::new(isa)?);
     let threads = by_node(&comm, cpu.threads() as f64)?;
     machine.name =
-        format!("{} with {isa}, over {}", processor(), comm.name().replace("solo", "shm"));
+        format!("{} with {isa}, over {}", processor_name(), comm.name().replace("solo", "shm"));
     machine.nodes = threads.len();
     machine.cores = threads.into_iter().fold(f64::INFINITY, f64::min) as usize;
     machine.rank_processes = comm.name() == "mpi";
@@ -140,11 +139,4 @@ fn link(comm: &HostComm, peer: usize) -> Result<Link> {
     comm.barrier()?;
     let gb_per_s = LONG_MESSAGES.0 as f64 / (long - latency).max(long / 2.0) / 1e9;
     Ok(Link { latency_us: latency * 1e6, gb_per_s })
-}
-
-/// The CPU's name where Linux gives one, or else the host's.
-fn processor() -> String {
-    let info = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let name = info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
-    name.map_or_else(host_name, |(_, name)| name.trim().into())
 }

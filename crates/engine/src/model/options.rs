@@ -87,6 +87,7 @@ impl EngineOptions {
             Self { weights: WeightFormat::Q8, .. } => ("--weights q8", "native"),
             Self { activations: Activations::Q8, .. } => ("--activations q8", "auto, bf16 or f32"),
             Self { kv_cache: KvCache::Q8, .. } => ("--kv-cache q8", "bf16, f16 or f32"),
+            Self { split: Split { measures_shares: true, .. }, .. } => ("--shares auto", "a list"),
             Self { algorithm: Algorithm::Standard, .. } => {
                 ("--attention-algo standard", "online_softmax or serial")
             }
@@ -112,6 +113,7 @@ impl EngineOptions {
             ("--parallel-strategy", self.split.strategy.to_string()),
             ("--grid", or_default(self.split.grid)),
             ("--shares", or_default(self.split.shares.as_ref())),
+            ("--shares auto", self.split.measures_shares.to_string()),
             ("whether the link is slow", self.split.slow_link.to_string()),
             ("--attention-algo", self.algorithm.to_string()),
             ("--weights", self.weights.to_string()),

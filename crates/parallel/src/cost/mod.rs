@@ -35,7 +35,7 @@ pub use self::machine::{Ceiling, Efficiency, Link, Machine, MachineError};
 use self::model::Steps;
 pub use self::model::{ModelWork, Request, Weights};
 pub use self::product::Product;
-use crate::{GridShape, Partition, Result, Split, Strategy, Work};
+use crate::{GridShape, Partition, Result, Shares, Split, Strategy, Work};
 
 /// A gain smaller than this is below what the model can tell, and not worth more ranks.
 pub const MARGIN: f64 = 0.03;
@@ -191,7 +191,14 @@ impl Workload {
     /// the ranks comes back as it is, for [`Partition::new`] to refuse.
     pub fn resolve(&self, split: &Split, machine: &Machine, placement: Placement) -> Split {
         let chosen = if split.strategy == Strategy::Auto && split.grid.is_none() {
-            let all = self.compare(machine, placement).unwrap_or_default();
+            let mut all = self.compare(machine, placement).unwrap_or_default();
+            let shares = split.shares.as_ref().map_or(&[][..], Shares::weights);
+            if matches!(self.kind, Kind::Model(..)) && shares.iter().any(|&each| each != shares[0])
+            {
+                // Unequal shares follow the nodes' memory too, so the weights must follow the shares.
+                all.retain(|each| matches!(each.strategy, Strategy::Headwise | Strategy::Pipeline));
+                all.iter_mut().for_each(|each| each.fits = true);
+            }
             Prediction::best(all.iter()).map(|best| all[best].clone())
         } else {
             self.predict(split, machine, placement).ok()

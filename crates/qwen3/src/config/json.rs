@@ -67,7 +67,7 @@ fn experts(fields: Fields<'_>, mixture: Mixture) -> Result<Experts, ConfigError>
     }
     let step = fields.optional_size("decoder_sparse_step", MAX_COUNT)?.unwrap_or(1);
     let listed: Vec<usize> = fields.get("mlp_only_layers", "a list of layers")?.unwrap_or_default();
-    let is_dense = |layer: &usize| listed.contains(layer) || (layer + 1) % step != 0;
+    let is_dense = |layer: &usize| listed.contains(layer) || !(layer + 1).is_multiple_of(step);
     Ok(Experts {
         normalised: fields.flag("norm_topk_prob")?.unwrap_or(false),
         dense_layers: (0..fields.size("num_hidden_layers", MAX_COUNT)?).filter(is_dense).collect(),
