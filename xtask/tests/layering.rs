@@ -39,6 +39,7 @@ const LAYERS: &[(&str, &[&[&str]])] = &[
     ("generate", &[BACK_ENDS]),
     // It has `anyhow` only through `llguidance`.
     ("engine", &[TERMINAL]),
+    ("server", &[TERMINAL]),
     ("gke", &[&["simd", "tensor", "comm", "engine"]]),
     // The command: it reaches the back ends only through `launch`, `tools` and `engine`.
     ("headspan", &[]),

@@ -10,9 +10,10 @@ use tracing_subscriber::prelude::*;
 
 use crate::output;
 
-/// Installs the logger. Without `RUST_LOG` it shows warnings.
+/// Installs the logger. Without `RUST_LOG` it shows warnings, and the server's requests.
 pub(crate) fn start() {
-    let warnings = Targets::new().with_default(Level::WARN);
+    let warnings =
+        Targets::new().with_default(Level::WARN).with_target("headspan_server", Level::INFO);
     let filter = match env::var("RUST_LOG") {
         Ok(targets) if !targets.is_empty() => targets.parse().unwrap_or_else(|error| {
             output::warn(format_args!("RUST_LOG={targets} is ignored: {error}"));

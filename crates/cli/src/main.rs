@@ -63,6 +63,14 @@ enum Command {
     Generate(model::generate::Args),
     /// Talk with a model, keeping the cache between turns
     Chat(model::chat::Args),
+    /// Serve OpenAI's API over HTTP
+    Serve(model::serve::Args),
+    /// Answer a file of requests, and resume where an earlier run stopped
+    Batch(model::batch::Args),
+    /// Print the embedding of each text
+    Embed(model::embed::Args),
+    /// Print the token ids of each text
+    Tokenize(model::tokenize::Args),
     /// Write the logits after each of some tokens
     Logits(model::logits::Args),
     /// Measure how well a model predicts a text
@@ -109,6 +117,10 @@ fn run(command: Command) -> Result<()> {
     match command {
         Command::Generate(args) => model::generate::run(args),
         Command::Chat(args) => model::chat::run(args),
+        Command::Serve(args) => model::serve::run(args),
+        Command::Batch(args) => model::batch::run(args),
+        Command::Embed(args) => model::embed::run(args),
+        Command::Tokenize(args) => model::tokenize::run(args),
         Command::Logits(args) => model::logits::run(args),
         Command::Perplexity(args) => model::perplexity::run(args),
         Command::Bench(Bench::Model(args)) => model::bench::run(args),

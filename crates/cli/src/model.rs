@@ -1,12 +1,17 @@
 //! The commands that run a model, and the options that they share.
 
+pub(crate) mod batch;
 pub(crate) mod bench;
 pub(crate) mod chat;
+pub(crate) mod embed;
 pub(crate) mod generate;
 pub(crate) mod logits;
 pub(crate) mod perplexity;
 mod prompts;
 mod reply;
+pub(crate) mod serve;
+mod texts;
+pub(crate) mod tokenize;
 
 use std::num::NonZeroUsize;
 use std::str::FromStr;
@@ -110,7 +115,6 @@ impl ModelArgs {
     }
 
     /// Like [`run`](Self::run), for an engine that serves many threads.
-    #[allow(dead_code)]
     fn run_shared<T>(
         &self,
         source: ModelSource,
@@ -147,15 +151,11 @@ impl ModelArgs {
     /// Gives the engine and what `prepare` gave, in the process of rank 0.
     fn load<T>(
         &self,
-        mut source: ModelSource,
+        source: ModelSource,
         sequences: Option<NonZeroUsize>,
         prepare: impl FnOnce() -> Result<T>,
     ) -> Result<Option<(Engine, T)>> {
-        match (&mut source, &self.revision) {
-            (ModelSource::Hub { revision, .. }, Some(asked)) => revision.clone_from(asked),
-            (_, Some(_)) => return Err(exit::usage("--revision is only for a model on the hub")),
-            (_, None) => {}
-        }
+        let source = at_revision(source, self.revision.as_ref())?;
         let mut options = self.options()?;
         options.sequences = sequences.unwrap_or(options.sequences);
         let job = Job::start(&options).map_err(|error| match error {
@@ -188,6 +188,15 @@ impl ModelArgs {
         options.draft_model = self.draft_model.as_ref().map(ModelSource::from);
         Ok(options)
     }
+}
+
+fn at_revision(mut source: ModelSource, asked: Option<&String>) -> Result<ModelSource> {
+    match (&mut source, asked) {
+        (ModelSource::Hub { revision, .. }, Some(asked)) => revision.clone_from(asked),
+        (_, Some(_)) => return Err(exit::usage("--revision is only for a model on the hub")),
+        (_, None) => {}
+    }
+    Ok(source)
 }
 
 /// A bar for the file being downloaded, or off a terminal one line for each file.

@@ -117,7 +117,9 @@ impl<R: Real, V: Vector<Scalar = R>> Scores<'_, V> {
                     transpose_square(&mut square);
                     columns[corner..][..V::LANES].copy_from_slice(&square[..V::LANES]);
                 }
-                for (scores, &column) in self.values.chunks_exact_mut(width).zip(&columns[start..end]) {
+                for (scores, &column) in
+                    self.values.chunks_exact_mut(width).zip(&columns[start..end])
+                {
                     add_vector(&mut scores[first..][..V::LANES], column);
                 }
             }
