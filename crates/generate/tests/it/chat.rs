@@ -122,7 +122,7 @@ fn only_the_template_writes_control_tokens() {
         "{{ messages[0].content }}{{ eos_token }}{{ tools[0].keys() | join }}{{ tone }}\
         {{ messages[0].tool_calls[0].function.arguments | tojson }}<end>",
     );
-    proptest!(seeded(), |(text in "(<end>|<other>|<end>!|<|end>|é|\u{fdd0}| ){0,8}")| {
+    proptest::unseeded!(seeded(), |(text in "(<end>|<other>|<end>!|<|end>|é|\u{fdd0}| ){0,8}")| {
         let mut chat = saying(&text);
         chat.messages[0].tool_calls.push(ToolCall::new("1", "f", json!(text)));
         chat.tools.push(json!({&text: 1}));
