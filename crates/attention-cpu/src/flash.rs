@@ -56,10 +56,12 @@ impl<R: Number> Flash<R> {
         let most = (TASK_BYTES / stripe_bytes).max(1);
         let mut left: usize =
             call.groups(&wanted).map(|group| call.rows(group).div_ceil(width)).sum();
+        // A few tokens share one pass over the keys, unless that would leave threads idle.
+        let together = (left / call.cpu.threads()).clamp(1, most);
         self.tasks.clear();
         for group in call.groups(&wanted) {
             let mut end = call.rows(group);
-            let fewest = if group.queries.len <= FEW_TOKENS { most } else { 1 };
+            let fewest = if group.queries.len <= FEW_TOKENS { together } else { 1 };
             while end > 0 {
                 let stripes = (left / (2 * call.cpu.threads() - 1))
                     .clamp(fewest, most)
@@ -95,8 +97,7 @@ impl<R: Number> Worker<R> {
         let group = task.0;
         let stripes = stripe::start_all(&mut self.stripes, call, task, &mut self.spare);
         self.scores.resize(TILE * stripe::full_width(call));
-        let tiles = stripe::tiles(stripes, call);
-        let mut visits = tiles.in_tree_order(0..tiles.streams).peekable();
+        let mut visits = stripe::tiles(stripes, call).in_tree_order().peekable();
         while let Some(Visit { leaf, tile }) = visits.next() {
             let seen = stripe::look_all(stripes, call, tile);
             if seen == 0 {

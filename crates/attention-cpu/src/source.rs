@@ -129,23 +129,23 @@ impl<'a, E: Widen> Tile<'a, E> {
         columns: Range<usize>,
     ) -> impl Fn(usize, usize) -> VectorOf<E, S> + use<'a, E, S> {
         assert!(rows.end <= self.len() && columns.end <= self.dim());
-        let tile = *self;
+        let (tile, stride) = (*self, self.stride_bytes());
+        let corner = self.values.as_ptr().wrapping_add(columns.start);
+        let corner = corner.wrapping_byte_offset(rows.start as isize * stride);
         #[inline(always)]
         move |row, vector| {
             let lanes = VectorOf::<E, S>::LANES;
             assert!(row < rows.len() && vector < columns.len() / lanes);
-            let (row, column) = (rows.start + row, columns.start + vector * lanes);
             // SAFETY: the row and the columns exist, and `new` checked both matrices.
             unsafe {
-                let wide = E::widen(
-                    simd,
-                    row_unchecked(tile.values, row).get_unchecked(column..column + lanes),
-                );
+                let from = corner.byte_offset(row as isize * stride).add(vector * lanes);
+                let wide = E::widen(simd, std::slice::from_raw_parts(from, lanes));
                 if !Self::SCALED {
                     return wide;
                 }
-                let scales = row_unchecked(tile.scales.unwrap_unchecked(), row);
-                let scale = *scales.get_unchecked(column >> tile.block_shift);
+                let scales = row_unchecked(tile.scales.unwrap_unchecked(), rows.start + row);
+                let scale =
+                    *scales.get_unchecked((columns.start + vector * lanes) >> tile.block_shift);
                 wide * Vector::splat(simd, Real::from_f64(scale.into()))
             }
         }
@@ -155,25 +155,24 @@ impl<'a, E: Widen> Tile<'a, E> {
         self.block_shift
     }
 
-    /// Reads the `index`th 16 bytes of any of `rows`, which count from the first of them. The bounds
-    /// are checked here, once.
+    /// Reads `(row, block)` from a part of the tile, counting from its corner. A block is 16 bytes of
+    /// a row. The bounds are checked here, once.
     #[inline(always)]
     pub(crate) fn blocks(
         &self,
         rows: Range<usize>,
-        index: usize,
-    ) -> impl Fn(usize) -> &'a [u8; BLOCK_BYTES] + use<'a, E> {
-        assert!(rows.end <= self.len() && index < self.dim() * size_of::<E>() / BLOCK_BYTES);
-        let values = self.values;
+        blocks: Range<usize>,
+    ) -> impl Fn(usize, usize) -> &'a [u8; BLOCK_BYTES] + use<'a, E> {
+        assert!(rows.end <= self.len() && blocks.end <= self.dim() * size_of::<E>() / BLOCK_BYTES);
+        let stride = self.stride_bytes();
+        let corner = self.values.as_ptr().wrapping_byte_offset(rows.start as isize * stride);
+        let corner = corner.wrapping_byte_add(blocks.start * BLOCK_BYTES);
         #[inline(always)]
-        move |row| {
-            assert!(row < rows.len());
+        move |row, block| {
+            assert!(row < rows.len() && block < blocks.len());
             // SAFETY: the row exists, is contiguous as `new` checked, and is wide enough.
             unsafe {
-                &*row_unchecked(values, rows.start + row)
-                    .as_ptr()
-                    .byte_add(index * BLOCK_BYTES)
-                    .cast()
+                &*corner.byte_offset(row as isize * stride).byte_add(block * BLOCK_BYTES).cast()
             }
         }
     }

@@ -1,4 +1,4 @@
-//! The order of [`streams`](headspan_attention::streams), as both paths of the flash kernel walk it.
+//! The order of [`streams`](headspan_attention::streams), for the tiles that some rows may see.
 
 use std::ops::Range;
 
@@ -40,13 +40,10 @@ impl Tiles {
         (0..self.sinks).chain(self.window.clone())
     }
 
-    /// The tiles below these leaves, stream by stream.
-    pub(crate) fn in_tree_order(
-        &self,
-        leaves: Range<usize>,
-    ) -> impl Iterator<Item = Visit> + use<> {
+    /// Stream by stream, from left to right.
+    pub(crate) fn in_tree_order(&self) -> impl Iterator<Item = Visit> + use<> {
         let Self { sinks, window, streams } = self.clone();
-        leaves.flat_map(move |leaf| {
+        (0..streams).flat_map(move |leaf| {
             let stream = leaf.reverse_bits().rotate_left(streams.ilog2());
             let first = window.start + (stream.wrapping_sub(window.start) & (streams - 1));
             let tiles =

@@ -27,7 +27,7 @@ impl Mass {
 
     /// Its natural logarithm: −∞ if empty.
     pub fn log(self) -> f64 {
-        self.max + self.sum.ln()
+        self.max + libm::log(self.sum)
     }
 
     /// Merges another partial result of one row into `row`, whose mass this is. Whatever an empty
@@ -42,7 +42,7 @@ impl Mass {
             return;
         }
         let max = self.max.max(other.max);
-        let shares = [*self, other].map(|mass| mass.sum * (mass.max - max).exp());
+        let shares = [*self, other].map(|mass| mass.sum * libm::exp(mass.max - max));
         *self = Self { max, sum: shares[0] + shares[1] };
         let [our_weight, their_weight] = shares.map(|share| A::from_f64(share / self.sum));
         for (ours, &theirs) in row.iter_mut().zip(other_row) {

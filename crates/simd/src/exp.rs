@@ -46,17 +46,27 @@ fn constant<V: Vector>(like: V, value: f64) -> V {
     V::splat(like.simd(), V::Scalar::from_f64(value))
 }
 
+/// [`Vector::exp`] of several vectors, a step at a time: one alone is a chain too long for a core to
+/// overlap well with the next.
 #[inline(always)]
-pub(crate) fn exp<V: Vector>(x: V) -> V {
-    let x = constant(x, V::Scalar::UNDERFLOW).max(x);
-    let rounder = constant(x, V::Scalar::ROUNDER);
-    let rounded = x.mul_add(constant(x, LOG2_E), rounder);
-    let n = rounded - rounder;
+pub fn exp_each<V: Vector, const N: usize>(all: [V; N]) -> [V; N] {
+    let (mut r, mut rounded, mut series) = (all, all, all);
     let [high, low] = V::Scalar::LN_2;
-    let r = n.mul_add(constant(x, -low), n.mul_add(constant(x, -high), x));
-    let mut series = constant(x, INVERSE_FACTORIALS[V::Scalar::DEGREE]);
-    for degree in (0..V::Scalar::DEGREE).rev() {
-        series = series.mul_add(r, constant(x, INVERSE_FACTORIALS[degree]));
+    for i in 0..N {
+        let x = constant(all[i], V::Scalar::UNDERFLOW).max(all[i]);
+        let rounder = constant(x, V::Scalar::ROUNDER);
+        rounded[i] = x.mul_add(constant(x, LOG2_E), rounder);
+        let n = rounded[i] - rounder;
+        r[i] = n.mul_add(constant(x, -low), n.mul_add(constant(x, -high), x));
+        series[i] = constant(x, INVERSE_FACTORIALS[V::Scalar::DEGREE]);
     }
-    series * rounded.low_bits_to_exponent()
+    for degree in (0..V::Scalar::DEGREE).rev() {
+        for i in 0..N {
+            series[i] = series[i].mul_add(r[i], constant(r[i], INVERSE_FACTORIALS[degree]));
+        }
+    }
+    for i in 0..N {
+        series[i] = series[i] * rounded[i].low_bits_to_exponent();
+    }
+    series
 }

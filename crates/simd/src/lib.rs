@@ -17,6 +17,7 @@ mod transpose;
 mod vector;
 
 pub use arch::{Portable, prefetch};
+pub use exp::exp_each;
 pub use isa::{Isa, IsaError, Target};
 pub use pairs::{pair_columns, pair_product, pair_rows, round_to_bf16};
 pub use product::{Factor, MAX_VECTORS, Update, product, product_width};

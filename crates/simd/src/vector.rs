@@ -128,7 +128,7 @@ pub trait Vector:
     /// It is exactly 1 at 0 and exactly 0 at −∞, keeps NaN, and may give 0 for a subnormal result.
     #[inline(always)]
     fn exp(self) -> Self {
-        exp::exp(self)
+        exp::exp_each([self])[0]
     }
 
     /// The nearest bf16 to each f32, ties to even, in three operations (Veltkamp's split). It keeps

@@ -4,15 +4,15 @@
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use headspan_simd::{BLOCK_BYTES, Simd, Vector, dispatch};
+use headspan_simd::{BLOCK_BYTES, Simd, Vector, Widen, dispatch};
 use ndarray::ArrayView2;
 
 use super::lookahead::Lookahead;
-use super::products::{VECTORS, quad};
+use super::products::{Matrix, VECTORS, quad};
 use crate::TILE;
 use crate::aligned::Aligned;
 use crate::call::Call;
-use crate::source::{Stored, Tile};
+use crate::source::{Stored, Tile, VectorOf};
 
 /// Scratch for [`Columns`]. Its elements are of whatever type the keys are.
 #[derive(Default)]
@@ -23,16 +23,79 @@ pub(super) struct Transposed {
     padded: Aligned<f32>,
 }
 
-/// Keys with one step along the head to a row.
+/// How keys are transposed and then lie, for one type on one instruction set.
+///
+/// Shuffles are cheap only inside a vector's 16-byte blocks, so each block transposes a square of
+/// its own, `side` keys by `side` steps along the head. The squares of a vector make a *patch*: as
+/// many below one another as give a vector of keys once they are widened, and the rest side by side.
+/// The `side` vectors of each patch are stored as they come out.
+#[derive(Clone, Copy)]
+struct Patch {
+    side: usize,
+    keys: usize,
+    steps: usize,
+}
+
+impl Patch {
+    #[inline(always)]
+    const fn new<E: Widen>(lanes: usize) -> Self {
+        let side = BLOCK_BYTES / size_of::<E>();
+        let keys = if lanes > side { lanes } else { side };
+        Self { side, keys, steps: side * lanes * size_of::<E::Real>() / size_of::<E>() / keys }
+    }
+
+    /// Where an element lies. That is the sum of the places of any aligned parts of its indices.
+    #[inline(always)]
+    const fn place(self, step: usize, key: usize) -> usize {
+        let Self { side, keys, steps } = self;
+        let vector = keys * steps / side;
+        let patch = step / steps * steps * TILE + key / keys * keys * steps;
+        patch + step % side * vector + step % steps / side * keys + key % keys
+    }
+}
+
+/// Transposed keys.
 pub(super) struct Columns<'a, E> {
-    /// `[key_dim, TILE]`, with rows of zeros up to a whole [`quad`].
-    pub(super) values: &'a [[E; TILE]],
+    /// In [`Patch`]es.
+    values: &'a [E],
     /// For i8, `[blocks, TILE]`.
-    pub(super) scales: &'a [[f32; TILE]],
+    scales: &'a [[f32; TILE]],
     /// Shifting a step right by this gives its block.
-    pub(super) block_shift: u32,
+    block_shift: u32,
+    /// The width of a key, with zeros up to a whole [`quad`].
+    pub(super) steps: usize,
     /// The keys that are there: a multiple of [`VECTORS`] vectors.
     pub(super) keys: Range<usize>,
+}
+
+impl<E: Widen> Matrix<E> for Columns<'_, E> {
+    const RAGGED: bool = false;
+
+    #[inline(always)]
+    fn part<S: Simd>(
+        &self,
+        simd: S,
+        step: usize,
+        keys: Range<usize>,
+    ) -> impl Fn(usize, usize) -> VectorOf<E, S> {
+        let lanes = VectorOf::<E, S>::LANES;
+        let patch = Patch::new::<E>(lanes);
+        let len = patch.place(quad::<E>() - 1, keys.len() - lanes) + lanes;
+        let values = &self.values[patch.place(step, keys.start)..][..len];
+        let scales: &[E::Real] = match Tile::<E>::SCALED {
+            true => cast_slice(&self.scales[step >> self.block_shift][keys]),
+            false => &[],
+        };
+        #[inline(always)]
+        move |step, vector| {
+            let wide = E::widen(simd, &values[patch.place(step, vector * lanes)..]);
+            if Tile::<E>::SCALED {
+                wide * Vector::load(simd, &scales[vector * lanes..])
+            } else {
+                wide
+            }
+        }
+    }
 }
 
 impl Transposed {
@@ -44,18 +107,15 @@ impl Transposed {
         keys: Range<usize>,
         ahead: &mut Lookahead,
     ) -> Columns<'_, E> {
-        // Also a whole number of the vectors of stored elements that come out of a transpose.
+        let patch = Patch::new::<E>(call.lanes);
+        // That is also whole patches.
         let grain = VECTORS * call.lanes;
         let keys = keys.start / grain * grain..keys.end.next_multiple_of(grain);
-        let dim = tile.dim().next_multiple_of(BLOCK_BYTES / size_of::<E>());
+        let dim = tile.dim().next_multiple_of(patch.steps);
         let words = TILE * dim * size_of::<E>() / size_of::<f32>();
 
         let columns = self.columns.resize(words);
-        ahead.pace(
-            2,
-            keys.len() * dim * size_of::<E>().pow(2)
-                / (BLOCK_BYTES * call.lanes * size_of::<E::Real>()),
-        );
+        ahead.pace(2, keys.len() * dim / (patch.keys * patch.steps));
         let mut transpose_from = |rows: Tile<E>| {
             dispatch!(call.target, |simd| transpose(simd, rows, keys.clone(), ahead, columns));
         };
@@ -84,8 +144,8 @@ impl Transposed {
             }
         }
         let steps = tile.dim().next_multiple_of(quad::<E>());
-        let values = &cast_slice(columns).as_chunks().0[..steps];
-        Columns { values, scales: &self.scales, block_shift: tile.block_shift(), keys }
+        let (values, block_shift) = (cast_slice(columns), tile.block_shift());
+        Columns { values, scales: &self.scales, block_shift, steps, keys }
     }
 
     pub(super) fn bytes(&self) -> usize {
@@ -93,8 +153,6 @@ impl Transposed {
     }
 }
 
-/// Each 16-byte block of a vector transposes a square of its own, and the squares lie one below
-/// another, so a vector comes out with one column of them all.
 #[inline(always)]
 fn transpose<E: Stored, S: Simd>(
     simd: S,
@@ -103,19 +161,18 @@ fn transpose<E: Stored, S: Simd>(
     lookahead: &mut Lookahead,
     to: &mut [f32],
 ) {
-    let side = BLOCK_BYTES / size_of::<E>();
-    let height = size_of::<S::F32>() / size_of::<E>();
-    let column_words = TILE * size_of::<E>() / size_of::<f32>();
+    let Patch { side, keys: height, steps } = Patch::new::<E>(VectorOf::<E, S>::LANES);
+    let (down, across, words) = (height / side, steps / side, side * S::F32::LANES);
     let mut ahead = *lookahead;
-    for (block, to) in to.chunks_exact_mut(side * column_words).enumerate() {
-        for first in keys.clone().step_by(height) {
-            ahead.beat();
-            let blocks = rows.blocks(first..first + height, block);
+    for first in keys.step_by(height) {
+        for (index, to) in to.chunks_exact_mut(TILE / height * words).enumerate() {
+            ahead.beat(words * size_of::<f32>() / 2);
+            let blocks = rows.blocks(first..first + height, index * across..(index + 1) * across);
             let mut square = [S::F32::splat(simd, 0.0); BLOCK_BYTES];
             for i in 0..side {
                 square[i] = simd.load_blocks(
                     #[inline(always)]
-                    |below| blocks(below * side + i),
+                    |block| blocks(block % down * side + i, block / down),
                 );
             }
             // A perfect shuffle rotates each element's (row, column) index by one bit.
@@ -126,9 +183,9 @@ fn transpose<E: Stored, S: Simd>(
                         S::interleave_blocks(before[i], before[i + side / 2], size_of::<E>());
                 }
             }
-            let at = first % TILE / height * S::F32::LANES;
+            let to = &mut to[first % TILE / height * words..][..words];
             for i in 0..side {
-                square[i].store(&mut to[i * column_words + at..]);
+                square[i].store(&mut to[i * S::F32::LANES..]);
             }
         }
     }

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
-use headspan_simd::{BLOCK_BYTES, Real, Simd, Vector, Widen, dispatch, round_to_bf16};
+use headspan_simd::{BLOCK_BYTES, Isa, Real, Simd, Vector, Widen, dispatch, round_to_bf16};
 use headspan_tensor::{DType, Element};
 use ndarray::ArrayView2;
 
@@ -16,8 +16,12 @@ use crate::call::Call;
 use crate::sight::{self, Keys};
 use crate::source::{Number, Stored, Tile, VectorOf};
 
-/// The most rows that share one load of a key or a value. More meet it again in L1.
-const ROWS: usize = 4;
+/// The most rows that share one load of a key or a value. More meet it again in L1. The portable set
+/// does without the larger blocks, which would only lengthen the build.
+const fn most_rows<S: Simd>() -> usize {
+    if matches!(S::ISA, Isa::Portable) { 2 } else { 4 }
+}
+
 /// The most vectors of sums for each row.
 pub(super) const VECTORS: usize = 4;
 
@@ -44,7 +48,7 @@ pub(super) fn score<E: Stored>(
     ahead: Lookahead,
     scores: &mut [E::Real],
 ) {
-    let (rows, steps, columns) = (scores.len() / TILE, 0..k.values.len(), k.keys.clone());
+    let (rows, steps, columns) = (scores.len() / TILE, 0..k.steps, k.keys.clone());
     Product {
         rows,
         factors: queries,
@@ -53,7 +57,7 @@ pub(super) fn score<E: Stored>(
         decay: None,
         out: scores,
         ahead,
-        ahead_parts: 2,
+        ahead_shares: 2,
     }
     .run(call, k);
 }
@@ -87,7 +91,7 @@ pub(super) fn accumulate<R: Number, E: Stored<Real = R>>(
         decay,
         out: results,
         ahead,
-        ahead_parts: 1,
+        ahead_shares: 1,
     };
     if unseen == 0 && dim == tile.dim() {
         return product.run(call, tile);
@@ -101,7 +105,10 @@ pub(super) fn accumulate<R: Number, E: Stored<Real = R>>(
 }
 
 /// The right side of a [`Product`].
-trait Matrix<E: Widen> {
+pub(super) trait Matrix<E: Widen> {
+    /// Whether its columns may be no multiple of [`VECTORS`] vectors.
+    const RAGGED: bool;
+
     /// Loads `(step, vector)` from the [`quad`] at `step` and some whole vectors of columns.
     fn part<S: Simd>(
         &self,
@@ -112,6 +119,8 @@ trait Matrix<E: Widen> {
 }
 
 impl<E: Widen> Matrix<E> for Tile<'_, E> {
+    const RAGGED: bool = true;
+
     #[inline(always)]
     fn part<S: Simd>(
         &self,
@@ -120,28 +129,6 @@ impl<E: Widen> Matrix<E> for Tile<'_, E> {
         columns: Range<usize>,
     ) -> impl Fn(usize, usize) -> VectorOf<E, S> {
         self.vectors(simd, step..step + quad::<E>(), columns)
-    }
-}
-
-impl<E: Widen> Matrix<E> for Columns<'_, E> {
-    #[inline(always)]
-    fn part<S: Simd>(
-        &self,
-        simd: S,
-        step: usize,
-        keys: Range<usize>,
-    ) -> impl Fn(usize, usize) -> VectorOf<E, S> {
-        let values = &self.values[step..step + quad::<E>()];
-        let scales: &[E::Real] = match Tile::<E>::SCALED {
-            true => bytemuck::cast_slice(&self.scales[step >> self.block_shift][keys.clone()]),
-            false => &[],
-        };
-        #[inline(always)]
-        move |step, vector| {
-            let at = vector * VectorOf::<E, S>::LANES;
-            let wide = E::widen(simd, &values[step][keys.clone()][at..]);
-            if Tile::<E>::SCALED { wide * Vector::load(simd, &scales[at..]) } else { wide }
-        }
     }
 }
 
@@ -156,8 +143,8 @@ struct Product<'a, R> {
     decay: Option<&'a [R]>,
     out: &'a mut [R],
     ahead: Lookahead,
-    /// This product prefetches one of so many parts of `ahead`.
-    ahead_parts: usize,
+    /// This product prefetches one of so many shares of `ahead`.
+    ahead_shares: usize,
 }
 
 impl<R: Number> Product<'_, R> {
@@ -175,24 +162,31 @@ impl<R: Number> Product<'_, R> {
         simd: S,
         matrix: impl Matrix<E>,
     ) {
-        // As many columns as leave registers for the factors.
-        let vectors = self.columns.len() / VectorOf::<E, S>::LANES;
+        let (most, vectors) = (most_rows::<S>(), self.columns.len() / VectorOf::<E, S>::LANES);
         let passes = |rows: usize| match rows {
             0 => 0,
-            ROWS if S::REGISTERS < 32 => vectors / 2 + vectors % 2,
+            3.. if S::REGISTERS < 32 => vectors / 2 + vectors % 2,
             _ => vectors / VECTORS + vectors % VECTORS,
         };
-        let passes = self.rows / ROWS * passes(ROWS) + passes(self.rows % ROWS);
-        self.ahead.pace(self.ahead_parts, passes * self.steps.len() / quad::<E>());
-        for first in (0..self.rows).step_by(ROWS) {
-            match self.rows - first {
-                1 => self.by_columns::<E, S, 1, VECTORS, PAIRED>(simd, &matrix, first),
-                2 => self.by_columns::<E, S, 2, VECTORS, PAIRED>(simd, &matrix, first),
-                3 => self.by_columns::<E, S, 3, VECTORS, PAIRED>(simd, &matrix, first),
-                _ if const { S::REGISTERS < 32 } => {
-                    self.by_columns::<E, S, ROWS, 2, PAIRED>(simd, &matrix, first);
+        let passes = self.rows / most * passes(most) + passes(self.rows % most);
+        self.ahead.pace(self.ahead_shares, passes * self.steps.len() / quad::<E>());
+        for first in (0..self.rows).step_by(most) {
+            // As many columns as leave registers for the factors.
+            let rows = most.min(self.rows - first);
+            if rows == 1 {
+                self.by_columns::<E, S, _, 1, VECTORS, PAIRED>(simd, &matrix, first);
+            } else if const { most_rows::<S>() == 2 } || rows == 2 {
+                self.by_columns::<E, S, _, 2, VECTORS, PAIRED>(simd, &matrix, first);
+            } else if const { S::REGISTERS < 32 } {
+                match rows {
+                    3 => self.by_columns::<E, S, _, 3, 2, PAIRED>(simd, &matrix, first),
+                    _ => self.by_columns::<E, S, _, 4, 2, PAIRED>(simd, &matrix, first),
                 }
-                _ => self.by_columns::<E, S, ROWS, VECTORS, PAIRED>(simd, &matrix, first),
+            } else {
+                match rows {
+                    3 => self.by_columns::<E, S, _, 3, VECTORS, PAIRED>(simd, &matrix, first),
+                    _ => self.by_columns::<E, S, _, 4, VECTORS, PAIRED>(simd, &matrix, first),
+                }
             }
         }
     }
@@ -201,13 +195,14 @@ impl<R: Number> Product<'_, R> {
     fn by_columns<
         E: Widen<Real = R> + Element,
         S: Simd,
+        M: Matrix<E>,
         const N: usize,
         const W: usize,
         const PAIRED: bool,
     >(
         &mut self,
         simd: S,
-        matrix: &impl Matrix<E>,
+        matrix: &M,
         first: usize,
     ) {
         let (lanes, mut column) = (VectorOf::<E, S>::LANES, self.columns.start);
@@ -215,7 +210,7 @@ impl<R: Number> Product<'_, R> {
             self.block::<E, S, N, W, PAIRED>(simd, matrix, first, column);
             column += W * lanes;
         }
-        while column < self.columns.end {
+        while M::RAGGED && column < self.columns.end {
             self.block::<E, S, N, 1, PAIRED>(simd, matrix, first, column);
             column += lanes;
         }
@@ -244,7 +239,7 @@ impl<R: Number> Product<'_, R> {
         let mut sums = [[VectorOf::<E, S>::splat(simd, R::ZERO); W]; N];
         let mut step = self.steps.start;
         while step < self.steps.end {
-            ahead.beat();
+            ahead.beat(quad::<E>() * W * lanes * size_of::<E>());
             let (load, mut factors) = (matrix.part(simd, step, column..column + W * lanes), rows);
             for i in 0..N {
                 factors[i] = &rows[i][step..step + quad::<E>()];

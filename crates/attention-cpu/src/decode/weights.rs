@@ -1,10 +1,13 @@
 //! The online softmax on `[rows, TILE]` scores.
 
-use headspan_simd::{MAX_LANES, Real, Vector};
+use headspan_simd::{MAX_LANES, Real, Vector, exp_each};
 
-use super::Running;
+use super::streams::Running;
 use crate::TILE;
 use crate::softmax::{self, CHAINS, first_lane};
+
+/// The vectors whose exponentials overlap. A tile has a multiple of this on every instruction set.
+const TOGETHER: usize = 4;
 
 /// Turns scores into weights, and brings each row's maximum and sum up to date. `decay` becomes what
 /// that leaves of the row's values.
@@ -23,14 +26,24 @@ pub(super) fn exponentiate<V: Vector>(
         }
         let mut lanes = [Real::ZERO; MAX_LANES];
         largest.store(&mut lanes);
-        let mut max = lanes[0];
-        for &lane in &lanes[1..V::LANES] {
-            max = if lane > max { lane } else { max };
+        for level in (0..V::LANES.ilog2()).rev() {
+            for i in 0..1 << level {
+                let other = lanes[i + (1 << level)];
+                lanes[i] = if other > lanes[i] { other } else { lanes[i] };
+            }
         }
+        let max = lanes[0];
 
         let new = V::splat(simd, max);
-        for scores in scores.chunks_exact_mut(V::LANES) {
-            (V::load(simd, scores) - softmax::offset(new)).exp().store(scores);
+        for scores in scores.chunks_exact_mut(TOGETHER * V::LANES) {
+            let mut exponents = [new; TOGETHER];
+            for i in 0..TOGETHER {
+                exponents[i] = V::load(simd, &scores[i * V::LANES..]) - softmax::offset(new);
+            }
+            let weights = exp_each(exponents);
+            for i in 0..TOGETHER {
+                weights[i].store(&mut scores[i * V::LANES..]);
+            }
         }
         let mut chains = [Real::ZERO; CHAINS];
         for weights in scores.as_chunks::<CHAINS>().0 {
