@@ -51,8 +51,11 @@ impl ChatTemplate {
                 (source.ok_or_else(damaged)?, named(configured, "tool_use"))
             }
         };
-        let tool_source = tool_source.map(|source| dialect::translate(source).into());
-        Ok(Some(Self { tool_source, ..Self::new(source, special_tokens) }))
+        Ok(Some(Self::new(source, special_tokens).with_tool_source(tool_source)))
+    }
+
+    pub(crate) fn with_tool_source(self, source: Option<&str>) -> Self {
+        Self { tool_source: source.map(|source| dialect::translate(source).into()), ..self }
     }
 
     /// The text after which the assistant's next message comes. Of the options, only

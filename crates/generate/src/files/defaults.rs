@@ -63,7 +63,8 @@ impl Defaults {
         let (mut defaults, mut fields, mut context) = (Self::default(), Map::new(), None);
         for path in ["config.json", "generation_config.json"].map(|file| folder.join(file)) {
             let Some(found) = read::json::<Map<_, _>>(&path)? else { continue };
-            defaults = Self::deserialize(&found).map_err(|error| Error::damaged(&path, error))?;
+            // Parsed from the text, a wrong field is reported with its line.
+            defaults = read::json(&path)?.unwrap_or_default();
             match defaults.eos_token_id.take() {
                 Some(Ids::One(id)) => end_ids.push(id),
                 Some(Ids::Many(ids)) => end_ids.extend(ids),

@@ -29,6 +29,9 @@ const OTHER_ENDS: [&str; 5] =
 /// Settings that change the choice of a token unless they are 0.
 const UNAPPLIED: [&str; 2] = ["general.sampling.mirostat", "general.sampling.xtc_probability"];
 
+/// The values of `pooling_type` for none, and for the last token.
+const APPLIED_POOLING: [i64; 2] = [0, 3];
+
 impl TextFiles {
     /// Fails if a GGUF model's tokenizer is of a kind that [`from_gguf`](Self::from_gguf) refuses.
     /// This takes no time, so a program can ask before it fetches the weights.
@@ -62,7 +65,9 @@ impl TextFiles {
             }
         }
         let template = metadata.string("tokenizer.chat_template")?;
-        let template = template.map(|source| ChatTemplate::new(source, names));
+        let for_tools = metadata.string("tokenizer.chat_template.tool_use")?;
+        let template =
+            template.map(|source| ChatTemplate::new(source, names).with_tool_source(for_tools));
         Ok(Self::new(tokenizer, template, end_ids, &defaults(metadata)?))
     }
 }
@@ -78,6 +83,11 @@ fn defaults(metadata: &Metadata) -> Result<Defaults, Error> {
         .is_some_and(|ids| !ids.is_empty())
     {
         tracing::warn!("the model's `tokenizer.ggml.suppress_tokens` is not applied");
+    }
+    for key in metadata.keys().filter(|key| key.ends_with(".pooling_type")) {
+        if metadata.integer(key)?.is_some_and(|pooling| !APPLIED_POOLING.contains(&pooling)) {
+            tracing::warn!("the model's `{key}` is not applied: an embedding is the last token's");
+        }
     }
     let number = |name| -> Result<_, Error> {
         Ok(metadata.float(&format!("general.sampling.{name}"))?.map(|number| number as f32))

@@ -77,3 +77,28 @@ fn either_file_may_ask_for_a_beginning() {
     let llama = cases().into_iter().find(|case| case["name"] == "SentencePiece").unwrap();
     assert_eq!(read(&llama["files"]).tokenizer().unwrap().beginning(), [1]);
 }
+
+#[test]
+fn a_sentence_piece_reply_goes_back_into_the_prompt_as_it_came() {
+    let mut llama = cases().into_iter().find(|case| case["name"] == "SentencePiece").unwrap();
+    llama["files"]["tokenizer_config.json"]["chat_template"] =
+        "{% for m in messages %}<s> {{ m.content }}</s>{% endfor %}<s>".into();
+    let id = |text: &str| {
+        llama["files"]["tokenizer.json"]["model"]["vocab"][text].as_u64().unwrap() as u32
+    };
+    let [start, end, a, b] = ["<s>", "</s>", "▁a", "▁b"].map(id);
+    let model = Scripted::new(move |seen| vec![(if seen.ends_with(&[b]) { end } else { b }, 0.0)]);
+    let (mut generator, options) =
+        (Generator::new(model, read(&llama["files"])), Options::default());
+
+    let mut messages = vec![Message::new(Role::User, "a")];
+    let first = generator.converse(&messages, &options).unwrap().replies().unwrap().remove(0);
+    assert_eq!(first.text, "b");
+    messages.extend([Message::new(Role::Assistant, first.text), Message::new(Role::User, "a")]);
+    let second = generator.converse(&messages, &options).unwrap().replies().unwrap().remove(0);
+    assert_eq!(second.prompt_tokens, [start, a, end, start, b, end, start, a, end, start]);
+
+    // Raw text goes on from where it stops, so there the space belongs to the reply.
+    let raw = generator.generate(&[Prompt::Raw("a".into())], &options).unwrap().replies();
+    assert_eq!(raw.unwrap()[0].text, " b");
+}

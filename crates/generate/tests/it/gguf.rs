@@ -94,6 +94,9 @@ fn tokens_are_what_their_types_and_keys_say() {
     let messages = [Message::new(Role::User, "a")];
     let prompt = files.template().unwrap().render(&messages, &Options::default()).unwrap();
     assert_eq!(prompt, "<|im_start|>a<|im_end|>");
+    assert!(!files.template().unwrap().takes_tools());
+    let files = read(json!({"tokenizer.chat_template.tool_use": "a"})).unwrap();
+    assert!(files.template().unwrap().takes_tools());
 }
 
 #[test]
