@@ -13,6 +13,7 @@ mod setup;
 mod steps;
 mod test;
 mod tools;
+mod wheel;
 
 use std::process::ExitCode;
 

@@ -8,8 +8,8 @@ use anyhow::{Result, ensure};
 use crate::needs::{self, GPU, MPI, NEON, Need, PYTHON, SHELLCHECK};
 use crate::process::Run;
 use crate::setup::EMULATES_NEON;
-use crate::steps;
 use crate::tools::{Tools, entries, root, target_folder};
+use crate::{steps, wheel};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -36,6 +36,8 @@ enum Step {
     Docs,
     /// Every test and doc test
     Tests,
+    /// The Python wheel, built, installed and tested
+    Wheel,
     /// The kernels' tests on an emulated Arm CPU
     Neon,
 }
@@ -74,6 +76,8 @@ impl Suite<'_> {
                 self.tools.cargo(&doc).env("RUSTDOCFLAGS", "-D warnings").run()
             }
             Step::Tests => self.tests(),
+            Step::Wheel if !self.can_run(&wheel::MATURIN, "the Python wheel") => Ok(()),
+            Step::Wheel => wheel::test(self.tools),
             Step::Neon => self.neon(),
         }
     }

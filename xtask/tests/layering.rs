@@ -27,6 +27,7 @@ const LAYERS: &[(&str, &[&[&str]])] = &[
     ("comm-mpi", &[CUDA]),
     ("attention", &[&["simd"], RANKS]),
     ("attention-cpu", &[RANKS, MPI, CUDA, TEXT, HTTP]),
+    ("python", &[RANKS, MPI, CUDA, TEXT, HTTP]),
     ("ops", &[MODELS, RANKS]),
     ("cuda", &[MODELS, RANKS]),
     ("attention-cuda", &[RANKS]),
