@@ -83,7 +83,7 @@ impl Service {
                 let budget = CacheBudget::new(device, partition.clone(), shape, rooms);
                 let step_tokens = match rank.gpu {
                     Some(_) => CudaBackend::step_tokens(partition),
-                    None => partition.step_tokens(),
+                    None => partition.step_tokens() * partition.stages(),
                 };
                 let hidden = checkpoint.config().hidden;
                 line.answer(Answer::Loaded(Box::new(Loaded {
