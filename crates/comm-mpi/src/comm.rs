@@ -13,6 +13,7 @@ use mpi::topology::{Color, Communicator, Group, SimpleCommunicator};
 
 use crate::MpiOptions;
 use crate::collectives::Window;
+use crate::heartbeat::{Heartbeat, Invitation};
 use crate::requests::{Request, Requests};
 use crate::session::Session;
 
@@ -89,6 +90,28 @@ impl MpiComm {
     /// For each rank, a number that it has in common with exactly the ranks on its node.
     pub fn nodes(&self) -> &[usize] {
         &self.nodes
+    }
+
+    /// From now on, [progress](headspan_comm::progress) on any rank restarts the deadline of every
+    /// wait, and a process that falls silent for a whole deadline ends the job. All ranks of the
+    /// job call this together, once.
+    ///
+    /// It opens a UDP port in each process, on the loopback address if all are on one node. A rank
+    /// whose heartbeats cannot reach rank 0 keeps the plain deadline.
+    pub fn share_progress(&self) -> Result<()> {
+        let (mut bytes, mut heartbeat) = ([0; Invitation::BYTES], None);
+        if self.rank() == 0 && self.size() > 1 {
+            let is_one_node = self.local_size() == self.size();
+            if let Ok((root, invitation)) = Heartbeat::host(self.size(), is_one_node) {
+                (heartbeat, bytes) = (Some(root), invitation.to_bytes());
+            }
+        }
+        self.broadcast(&mut bytes[..], 0)?;
+        if let Some(invitation) = Invitation::from_bytes(&bytes).filter(|_| self.rank() > 0) {
+            heartbeat = Heartbeat::join(invitation, self.rank(), &self.nodes).ok();
+        }
+        heartbeat.into_iter().for_each(|heartbeat| self.session.watchdog.listen_to(heartbeat));
+        Ok(())
     }
 
     pub(crate) fn handle(&self) -> MPI_Comm {

@@ -5,6 +5,8 @@
 
 mod collectives;
 mod comm;
+mod heartbeat;
+mod options;
 mod raw;
 mod requests;
 mod session;
@@ -12,4 +14,5 @@ mod watchdog;
 
 pub use comm::MpiComm;
 pub use mpi;
-pub use session::{Mpi, MpiOptions, version};
+pub use options::MpiOptions;
+pub use session::{Mpi, version};

@@ -11,19 +11,15 @@ use headspan_comm::transport::{Call, Parts, Signature, accumulate, combine, fini
 use headspan_comm::{Op, Result};
 use headspan_tensor::DType;
 
-use crate::ShmComm;
-use crate::group::{Group, lock};
-use crate::round::{Bytes, Post, Round};
+use crate::board::Post;
+use crate::bytes::{BLOCK, Bytes};
+use crate::end::ShmComm;
+use crate::group::Group;
+use crate::round::Round;
+use crate::sync::lock;
 
-/// The bytes that are reduced at a time: few enough to stay in the first-level cache until they
-/// have gone to every output.
-const BLOCK: usize = 4 << 10;
 /// Ranks divide a reduction at multiples of this many elements, so that they share few cache lines.
 const SHARE_UNIT: usize = 64;
-
-/// Scratch for one block of a reduction.
-#[repr(align(64))]
-pub(crate) struct Block([u8; BLOCK]);
 
 impl ShmComm {
     pub(crate) fn barrier_round(&self, call: &Call) -> Result<()> {
@@ -231,11 +227,5 @@ impl ShmComm {
                 unsafe { output.part(dtype, place.clone()).copy_from(Bytes::of(result)) };
             }
         }
-    }
-}
-
-impl Default for Block {
-    fn default() -> Self {
-        Self([0; BLOCK])
     }
 }

@@ -12,58 +12,15 @@
 
 use std::sync::atomic::Ordering::{Release, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
-use std::time::Duration;
 
 use headspan_comm::{Departure, Error, Result};
 
-use crate::mail::Mailbox;
-use crate::round::Board;
-use crate::wait::Signal;
-
-/// Keeps a value off the cache lines of its neighbours, and off the line that is fetched with them.
-#[derive(Default)]
-#[repr(align(128))]
-pub(crate) struct Padded<T>(pub(crate) T);
-
-/// What all the communicators split from one original share.
-#[derive(Debug)]
-pub(crate) struct Job {
-    pub(crate) timeout: Duration,
-    /// Whether ranks outnumber cores, so that spinning only keeps a peer from running.
-    pub(crate) crowded: bool,
-    failure: OnceLock<Error>,
-}
-
-impl Job {
-    pub(crate) fn new(ranks: usize, timeout: Duration) -> Self {
-        let cores = thread::available_parallelism().map_or(1, usize::from);
-        Self { timeout, crowded: ranks > cores, failure: OnceLock::new() }
-    }
-
-    /// Fails with the job's first failure, if it has had one.
-    pub(crate) fn check(&self, operation: &'static str) -> Result<()> {
-        match self.failure.get() {
-            None => Ok(()),
-            Some(&Error::PeerGone { peer, departure, .. }) => {
-                Err(Error::PeerGone { operation, peer, departure })
-            }
-            Some(error) => Err(error.clone()),
-        }
-    }
-}
-
-/// Tells whoever owns the ranks' threads how their job failed, without being a rank.
-#[derive(Debug, Clone)]
-pub struct Monitor(pub(crate) Arc<Job>);
-
-impl Monitor {
-    /// The first failure of any call. Later calls on all ranks repeat it.
-    pub fn failure(&self) -> Option<&Error> {
-        self.0.failure.get()
-    }
-}
+use crate::board::Board;
+use crate::job::Job;
+use crate::mailbox::Mailbox;
+use crate::sync::{OnDrop, Padded, Signal};
 
 /// One communicator.
 pub(crate) struct Group {
@@ -131,17 +88,4 @@ impl Seat {
         fence(SeqCst);
         job.check(operation).map(|()| copy())
     }
-}
-
-pub(crate) struct OnDrop<F: Fn()>(pub(crate) F);
-
-impl<F: Fn()> Drop for OnDrop<F> {
-    fn drop(&mut self) {
-        (self.0)();
-    }
-}
-
-/// No code that holds one of this crate's locks leaves its contents half changed.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,19 +1,25 @@
 #![doc = include_str!("../README.md")]
 
+mod board;
+mod bytes;
 mod collectives;
 mod comm;
+mod end;
 mod group;
+mod job;
 mod mail;
+mod mailbox;
 mod round;
+mod sync;
 mod wait;
 
 use std::panic::resume_unwind;
 use std::thread;
 use std::time::Duration;
 
-pub use comm::ShmComm;
-pub use group::Monitor;
+pub use end::ShmComm;
 pub use headspan_comm::{Comm, Counts, Error, Op, Result, Transfer};
+pub use job::Monitor;
 
 /// Runs `work` on `ranks` threads, each with its end of one communicator, and returns their results
 /// in rank order. No rank waits longer than `timeout` for another.

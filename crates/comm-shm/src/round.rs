@@ -10,130 +10,15 @@
 //! A large contribution is *lent* instead, and so is copied only once. Then a second, empty round
 //! keeps its owner in the call until its peers are done.
 
-use std::cell::UnsafeCell;
 use std::ops::Range;
-use std::ptr;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
-use headspan_comm::transport::{Collective, Parts, Signature};
-use headspan_comm::{Error, Result};
-use headspan_tensor::DType;
+use headspan_comm::Result;
+use headspan_comm::transport::Parts;
 
-use crate::ShmComm;
-
-/// The most bytes that are staged. Past this, the extra copy costs more than the second round.
-pub(crate) const STAGING: usize = 16 << 10;
-
-/// A run of bytes that several ranks may read and write in different places at once, as no Rust
-/// reference would allow.
-#[derive(Clone, Copy)]
-pub(crate) struct Bytes {
-    start: *mut u8,
-    len: usize,
-}
-
-// SAFETY: a `Bytes` is only an address; each use of it is `unsafe` and answers for the threads.
-unsafe impl Send for Bytes {}
-
-impl Bytes {
-    pub(crate) const NONE: Self = Self { start: ptr::dangling_mut(), len: 0 };
-
-    /// Bytes that will only be read.
-    pub(crate) fn of<T: bytemuck::Pod>(values: &[T]) -> Self {
-        Self { start: values.as_ptr().cast_mut().cast(), len: size_of_val(values) }
-    }
-
-    pub(crate) fn of_mut<T: bytemuck::Pod>(values: &mut [T]) -> Self {
-        Self { len: size_of_val(values), start: values.as_mut_ptr().cast() }
-    }
-
-    pub(crate) fn len(self) -> usize {
-        self.len
-    }
-
-    /// These elements of `dtype`. Panics if they lie outside.
-    #[inline]
-    pub(crate) fn part(self, dtype: DType, elements: Range<usize>) -> Self {
-        let (start, end) = (elements.start * dtype.size(), elements.end * dtype.size());
-        assert!(start <= end && end <= self.len);
-        Self { start: self.start.wrapping_add(start), len: end - start }
-    }
-
-    /// # Safety
-    ///
-    /// The bytes are alive, and nobody writes them while the result is in use.
-    pub(crate) unsafe fn read<'a>(self) -> &'a [u8] {
-        // SAFETY: the caller's promise.
-        unsafe { std::slice::from_raw_parts(self.start, self.len) }
-    }
-
-    /// Panics unless the lengths are equal. Copying bytes onto themselves does nothing.
-    ///
-    /// # Safety
-    ///
-    /// `source` may be [`read`](Self::read). These bytes are alive and writable, nobody else uses
-    /// them meanwhile, and they are either the same as `source` or apart from it.
-    #[inline]
-    pub(crate) unsafe fn copy_from(self, source: Self) {
-        assert_eq!(self.len, source.len);
-        if self.start != source.start {
-            // SAFETY: the caller's promise.
-            unsafe { ptr::copy_nonoverlapping(source.start, self.start, self.len) };
-        }
-    }
-}
-
-/// What a rank shows in one round.
-#[derive(Clone, Copy)]
-pub(crate) struct Post {
-    signature: Signature,
-    pub(crate) contribution: Bytes,
-    /// Where peers may put results. Only a rank that lends its contribution offers this.
-    pub(crate) output: Bytes,
-}
-
-impl Post {
-    pub(crate) fn new(signature: Signature, contribution: Bytes) -> Self {
-        Self { signature, contribution, output: Bytes::NONE }
-    }
-
-    pub(crate) fn is_lent(&self) -> bool {
-        self.contribution.len > STAGING
-    }
-}
-
-#[repr(C, align(128))]
-struct Slot {
-    /// The last round posted here.
-    round: AtomicU64,
-    post: UnsafeCell<Post>,
-    /// Words, so that any element is aligned.
-    staging: UnsafeCell<[u64; STAGING / 8]>,
-}
-
-pub(crate) struct Board {
-    slots: Box<[Slot; 2]>,
-    /// For each slot, where each peer's part lies in the contribution, if the call posts that.
-    parts: [UnsafeCell<Box<[Range<usize>]>>; 2],
-}
-
-// SAFETY: a slot's cells are written by the owner before it stores `round`, and read by peers after
-// they load it. The module's documentation says why the owner does not write them again too early.
-unsafe impl Sync for Board {}
-
-impl Board {
-    pub(crate) fn new(size: usize) -> Self {
-        let nothing = Post::new(Signature::new(Collective::Barrier, DType::U8, 0), Bytes::NONE);
-        let slot = || Slot {
-            round: AtomicU64::new(0),
-            post: UnsafeCell::new(nothing),
-            staging: UnsafeCell::new([0; _]),
-        };
-        let parts = || UnsafeCell::new(vec![0..0; size].into());
-        Self { slots: Box::new([slot(), slot()]), parts: [parts(), parts()] }
-    }
-}
+use crate::board::Post;
+use crate::bytes::Bytes;
+use crate::end::ShmComm;
 
 /// The posts of a round that all ranks have reached.
 pub(crate) struct Round<'a> {
@@ -195,7 +80,7 @@ impl ShmComm {
 
         let slot = &self.seat().board.slots[round.turn];
         if !post.is_lent() {
-            let staged = Bytes { start: slot.staging.get().cast(), len: post.contribution.len };
+            let staged = Bytes::at(slot.staging.get().cast(), post.contribution.len());
             // SAFETY: the caller holds the contribution. All peers posted the last round, so they
             // are done with this slot.
             unsafe { staged.copy_from(post.contribution) };
@@ -217,19 +102,5 @@ impl ShmComm {
             }
         }
         Ok(round)
-    }
-
-    pub(crate) fn mismatch(
-        &self,
-        call: impl ToString,
-        peer: usize,
-        peer_call: impl ToString,
-    ) -> Error {
-        Error::Mismatch {
-            rank: self.seat().job_rank,
-            call: call.to_string(),
-            peer: self.group.seats[peer].job_rank,
-            peer_call: peer_call.to_string(),
-        }
     }
 }

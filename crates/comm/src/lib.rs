@@ -4,6 +4,7 @@ mod comm;
 pub mod conformance;
 mod error;
 mod op;
+pub mod progress;
 mod solo;
 mod staged;
 pub mod transport;

@@ -16,6 +16,7 @@ pub use self::arithmetic::{accumulate, combine, finish};
 pub use self::deadline::Deadline;
 pub use self::member::{Call, Collective, Member, Signature};
 pub use self::parts::Parts;
+pub use crate::progress::pulse::{Activity, Pulse};
 use crate::{Result, Transfer};
 
 /// Marks the time until the result is dropped as spent waiting for a peer.

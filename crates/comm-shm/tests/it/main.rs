@@ -2,6 +2,7 @@
 
 mod failures;
 mod footprint;
+mod progress;
 mod stress;
 
 use std::time::Duration;
