@@ -179,7 +179,7 @@ pub(crate) struct VerifyArgs {
     /// The share of the published bandwidth that every size must reach
     #[arg(long, default_value_t = Verifier::default().min_percent, value_name = "PERCENT")]
     min_percent: f64,
-    /// The smallest size to compare; K, M and G are powers of 1024
+    /// The smallest size to compare, in K, M or G of 1024; at 1M, sizes under 512M only warn
     #[arg(long, default_value = "1M", value_name = "SIZE", value_parser = size::parse)]
     min_size: usize,
     /// Print one JSON object

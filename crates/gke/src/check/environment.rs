@@ -4,6 +4,7 @@
 //! launcher's command line. Whatever cannot be followed is noted, so that absence is not held against it.
 
 use std::collections::HashMap;
+use std::path::Path;
 
 use super::Surroundings;
 use super::pod::{base_name, command_line};
@@ -12,12 +13,15 @@ use crate::Stack;
 use crate::error::shown;
 use crate::yaml::Field;
 
-/// Bounds on a hostile script: shells inside shells, `mpirun` calls, and bytes that expansions produce.
+/// Bounds on a hostile script: shells inside shells, `mpirun` calls, mounts, and bytes that expansions produce.
 const MAX_SHELLS: usize = 4;
 const MAX_LAUNCHES: usize = 16;
+const MAX_MOUNTS: usize = 64;
 const MAX_EXPANSION: usize = 1 << 16;
 /// What a variable from a ConfigMap counts besides its text, so that tiny ones are not nearly free.
 const ENTRY_COST: usize = 16;
+/// Programs that keep a container alive for `kubectl exec` or ssh.
+const IDLERS: [&str; 4] = ["sleep", "tail", "sshd", "pause"];
 
 #[derive(Clone)]
 pub(super) struct Setting<'a> {
@@ -40,6 +44,10 @@ pub(super) struct Environment<'a> {
     pub(super) profile: Option<Profile>,
     /// Something that may set variables out of sight.
     pub(super) unseen: Option<String>,
+    /// Whether the image's `ENV` lies beneath, which it does not in a login through ssh.
+    pub(super) inherits_image: bool,
+    /// Whether the last command only keeps the container alive.
+    idles: bool,
 }
 
 impl<'a> Environment<'a> {
@@ -79,11 +87,19 @@ pub(super) fn follow<'a>(
     let command = container.get(if container.get("args").exists() { "args" } else { "command" });
     // Many pods can name one ConfigMap, so a bound on each container alone would not bound the file.
     let budget = MAX_EXPANSION.min(file.expansion_left.get());
-    let mut tracer = Tracer { command, inherited, launches: Vec::new(), budget };
+    let mounts = container.get("volumeMounts").items();
+    let mounts =
+        mounts.filter_map(|mount| mount.get("mountPath").text()).take(MAX_MOUNTS).collect();
+    let mut tracer = Tracer { command, inherited, mounts, launches: Vec::new(), budget };
     let mut environment = tracer.declared(container, file);
     let words: Vec<_> =
         command_line(container).iter().map(|word| tracer.substitute(word, &environment)).collect();
     tracer.execute(&words, &mut environment, Context { depth: 0, in_bash: false, in_rank: false });
+    if words.is_empty() {
+        environment.unseen.get_or_insert("the image's entry point".into());
+    } else if environment.idles {
+        environment.unseen.get_or_insert("the command that is later run in this pod".into());
+    }
     file.expansion_left.update(|left| left - (budget - tracer.budget));
     let launch = tracer.launches.into_iter().max_by_key(|launch| launch.ranks.settings.len());
     Run { container: environment, launch, command: tracer.command }
@@ -92,6 +108,8 @@ pub(super) fn follow<'a>(
 struct Tracer<'a> {
     command: Field<'a>,
     inherited: bool,
+    /// Where volumes are mounted.
+    mounts: Vec<&'a str>,
     launches: Vec<Launch<'a>>,
     budget: usize,
 }
@@ -108,6 +126,10 @@ impl<'a> Tracer<'a> {
         self.budget.checked_sub(bytes).map(|left| self.budget = left).is_some()
     }
 
+    fn is_mounted(&self, path: &str) -> bool {
+        self.mounts.iter().any(|mount| Path::new(path).starts_with(mount))
+    }
+
     fn value_of(&mut self, name: &str, environment: &Environment<'a>) -> Option<String> {
         let value = &environment.settings.get(name)?.value;
         self.spend(value.len()).then(|| value.clone())
@@ -115,7 +137,7 @@ impl<'a> Tracer<'a> {
 
     fn declared(&mut self, container: &Field<'a>, file: &Surroundings<'a>) -> Environment<'a> {
         let config_map = |name: Field<'a>| Some(file.find("ConfigMap", name.text()?)?.get("data"));
-        let mut environment = Environment::default();
+        let mut environment = Environment { inherits_image: true, ..Environment::default() };
         for source in container.get("envFrom").items() {
             let prefix = source.get("prefix").text().unwrap_or_default();
             let data = config_map(source.at("configMapRef.name"));
@@ -143,6 +165,9 @@ impl<'a> Tracer<'a> {
                 self.substitute(variable.get("value").text().unwrap_or_default(), &environment)
             };
             environment.set(name, &value, &variable, true);
+            if ["BASH_ENV", "NCCL_CONF_FILE"].contains(&name) {
+                environment.unseen = Some(format!("the file in `{name}`"));
+            }
         }
         environment
     }
@@ -177,7 +202,10 @@ impl<'a> Tracer<'a> {
             let words = &words[keywords.count()..];
             let Some((first, rest)) = words.split_first() else { continue };
             match first.as_str() {
-                "echo" | "printf" => {}
+                "echo" | "printf" | "done" | "fi" | "}" | "wait" | "exit" => {}
+                "eval" | "export" if rest.iter().any(|word| word.starts_with(UNKNOWN)) => {
+                    environment.unseen = Some(format!("what `{first}` is given"));
+                }
                 "set" => {
                     exports_all |=
                         rest.iter().any(|flags| flags.starts_with('-') && flags.contains('a'))
@@ -204,6 +232,11 @@ impl<'a> Tracer<'a> {
     /// Follows one command through its wrappers, such as `env`, `taskset`, a shell or `mpirun`.
     fn execute(&mut self, words: &[String], environment: &mut Environment<'a>, context: Context) {
         let mut takes_assignments = true;
+        let program = words.iter().find(|word| *word != "exec" && assignment(word).is_none());
+        environment.idles = program.is_some_and(|word| IDLERS.contains(&base_name(word)));
+        if let Some(program) = program.filter(|program| self.is_mounted(program)) {
+            environment.unseen = Some(shown(program));
+        }
         for (index, word) in words.iter().enumerate() {
             let rest = &words[index + 1..];
             if takes_assignments && let Some((name, value)) = assignment(word) {
@@ -226,7 +259,7 @@ impl<'a> Tracer<'a> {
                     match operands.first() {
                         Some(script) if is_inline => self.run_script(script, environment, context),
                         Some(path) => environment.unseen = Some(shown(path)),
-                        None => {}
+                        None => environment.idles = true,
                     }
                     return;
                 }

@@ -36,7 +36,8 @@ pub struct Checker {
     /// The stack to hold every GPU pod against. By default each pod's own settings tell.
     pub stack: Option<Stack>,
     /// The plugin that the cluster's installer deploys. By default that of an installer in the same
-    /// file, else the one that a generated job records, else that of [`Setup`](crate::Setup).
+    /// file, else the one that a generated job records, else the one that the pod's images belong
+    /// to, else that of [`Setup`](crate::Setup).
     pub plugin_tag: Option<String>,
 }
 
@@ -79,7 +80,8 @@ impl Checker {
             }
             templates.iter().for_each(|template| self.check_template(template, &file, findings));
         }
-        if report.checked.is_empty() && !saw_network && report.passed() {
+        let saw_installer = !file.installed_plugins.is_empty();
+        if report.checked.is_empty() && !saw_network && !saw_installer && report.passed() {
             let cause = "there is no pod here that shows any sign of GPUDirect";
             let fix = "check the right file, or name the stack to have every GPU pod checked";
             report.findings.push(about_the_file(1, cause.into(), fix));
@@ -107,6 +109,7 @@ impl Checker {
         let plugin = (self.plugin_tag.as_deref())
             .or(file.installed_plugins.get(&stack).copied())
             .or(recorded)
+            .or_else(|| template.implied_plugin(stack.facts()))
             .unwrap_or(stack.facts().pinned_plugin);
         let pod = Pod::new(template, stack, plugin);
         let checked = CheckedPod {

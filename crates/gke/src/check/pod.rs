@@ -83,6 +83,16 @@ impl<'a> Template<'a> {
             .map(|(_, stack)| stack)
     }
 
+    /// The plugin that the pod's images tell of: its own image, or else the sidecar's.
+    pub(super) fn implied_plugin(&self, facts: &Facts) -> Option<&'a str> {
+        let tag = |container: Field<'a>| names::split_image(container.get("image").text()?).1;
+        let plugin = containers(&self.spec).find(|it| repository(it) == facts.plugin_image);
+        plugin.and_then(tag).filter(|tag| facts.release(tag).is_some()).or_else(|| {
+            let sidecar = tag(containers(&self.spec).find(is_sidecar)?)?;
+            Some(facts.release_of_sidecar(sidecar)?.plugin)
+        })
+    }
+
     fn signs_of(&self, facts: &Facts) -> usize {
         let any = |holds: &dyn Fn(&Field<'a>) -> bool| {
             containers(&self.spec).any(|container| holds(&container))

@@ -75,7 +75,7 @@ fn check_image(pod: &Pod<'_, '_>, image: &Field<'_>, findings: &mut Findings<'_>
             .map_or("no known plugin".into(), |release| format!("plugin {}", release.plugin));
         let tag = shown(tag.unwrap_or("latest"));
         let cause = format!(
-            "sidecar {tag} was released with {origin}, and the installer's plugin is {plugin}"
+            "sidecar {tag} was released with {origin}, and the plugin is taken to be {plugin}"
         );
         findings.warn(
             image,
@@ -113,10 +113,25 @@ fn check_command(pod: &Pod<'_, '_>, sidecar: &Field<'_>, findings: &mut Findings
         let cause = format!("sidecar {} has retired {}", pod.release.sidecar, retired.join(", "));
         findings.warn(&field, cause, "remove these flags");
     }
-    if findings.report.findings.len() == before && words != bare_words(googles) {
+    let is_googles = without_older_flags(pod, &words) == bare_words(googles);
+    if findings.report.findings.len() == before && !is_googles {
         let cause = "the sidecar's command is not Google's, which may be all that Autopilot admits";
         findings.warn(&field, cause, exact_command(pod));
     }
+}
+
+/// Leaves out the flags that Google gave to older sidecars, and their numbers.
+fn without_older_flags<'a>(pod: &Pod<'_, '_>, words: &[&'a str]) -> Vec<&'a str> {
+    let older = pod.facts.releases.last().map_or(&[][..], |newest| newest.retired_flags);
+    let (mut words, mut rest) = (words.iter().copied().peekable(), Vec::new());
+    while let Some(word) = words.next() {
+        if older.contains(&word) {
+            words.next_if(|value| value.parse::<u32>().is_ok());
+        } else {
+            rest.push(word);
+        }
+    }
+    rest
 }
 
 fn exact_command(pod: &Pod<'_, '_>) -> String {

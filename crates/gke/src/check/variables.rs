@@ -100,7 +100,10 @@ fn check_library_path(ranks: &Ranks<'_>, findings: &mut Findings<'_>) {
     {
         return;
     }
-    let is_visible = ranks.environment.unseen.is_none() && !value.contains(UNKNOWN);
+    // NVIDIA's images have that folder in their own `ENV`.
+    let is_left_to_image = setting.is_none() && ranks.environment.inherits_image;
+    let is_visible =
+        ranks.environment.unseen.is_none() && !value.contains(UNKNOWN) && !is_left_to_image;
     let (severity, verb) =
         if is_visible { (Severity::Error, "lacks") } else { (Severity::Warning, "may lack") };
     let cause =

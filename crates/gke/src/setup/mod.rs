@@ -120,6 +120,12 @@ impl Setup {
         Error::require(version.is_some(), "GKE version", text, &form)?;
         let rule = format!("GPUDirect on Autopilot needs {} or later", stack::OLDEST_GKE);
         Error::require(version >= parse_version(stack::OLDEST_GKE), "GKE version", text, &rule)?;
+        for floor in self.stack.facts().gke_floors {
+            let is_below = (version.zip(parse_version(floor)))
+                .is_some_and(|(version, floor)| version[..2] == floor[..2] && version < floor);
+            let rule = format!("in this minor version {} needs {floor} or later", self.stack);
+            Error::require(!is_below, "GKE version", text, &rule)?;
+        }
         Ok((version < parse_version(supported))
             .then(|| format!("the {} release notes support GKE from {supported} only", self.stack)))
     }
@@ -163,11 +169,14 @@ impl Setup {
     fn setup_settings(&self) -> Vec<(&'static str, String)> {
         let url = |path| quote(&format!("{}/{}/{path}", upstream::REPOSITORY, self.revision));
         let ranges: Vec<_> = self.subnet_ranges.iter().map(|range| quote(range)).collect();
+        let floors: Vec<_> =
+            self.stack.facts().gke_floors.iter().map(|floor| quote(floor)).collect();
         vec![
             ("subnet_ranges", format!("({})", ranges.join(" "))),
             ("source_range", quote(&self.source_range)),
             ("version", quote(self.gke_version.as_deref().unwrap_or_default())),
             ("oldest_version", quote(self.stack.facts().supported_gke)),
+            ("floors", format!("({})", floors.join(" "))),
             ("namespace", quote(upstream::NAMESPACE)),
             ("installer", url(self.stack.facts().installer)),
             ("injector", url(upstream::INJECTOR)),

@@ -120,6 +120,8 @@ pub(crate) struct Facts {
     pub(crate) gpu_nics: usize,
     /// The oldest GKE version that every source supports.
     pub(crate) supported_gke: &'static str,
+    /// The first patch that works, for each later minor version that has one.
+    pub(crate) gke_floors: &'static [&'static str],
     /// The installer's path in the upstream repository.
     pub(crate) installer: &'static str,
     pub(crate) plugin_image: &'static str,
@@ -227,6 +229,18 @@ impl Facts {
     /// The release to go by for a plugin tag: an unknown one is probably newer than all of ours.
     pub(crate) fn nearest_release(&self, plugin: &str) -> &'static Release {
         self.release(plugin).unwrap_or(&self.releases[self.releases.len() - 1])
+    }
+
+    /// The release that a sidecar belongs to: the last whose own sidecar is no newer.
+    pub(crate) fn release_of_sidecar(&self, tag: &str) -> Option<&'static Release> {
+        let numbers = |tag: &str| -> Option<Vec<u32>> {
+            tag.strip_prefix('v')?.split(['.', '_', '-']).map(|part| part.parse().ok()).collect()
+        };
+        let tag = Some(numbers(tag)?);
+        self.releases
+            .iter()
+            .rfind(|release| numbers(release.sidecar) <= tag)
+            .or(self.releases.first())
     }
 
     /// Each interface of a pod, the control one first, and the conventional name of its network.

@@ -13,6 +13,7 @@ pub(super) static FACTS: Facts = Facts {
     accelerator: "nvidia-h100-80gb",
     gpu_nics: 4,
     supported_gke: OLDEST_GKE,
+    gke_floors: &["1.34.5-gke.1153000", "1.35.2-gke.1485000"],
     installer: "gpudirect-tcpx/nccl-tcpx-installer-autopilot.yaml",
     plugin_image: "us-docker.pkg.dev/gce-ai-infra/gpudirect-tcpx/nccl-plugin-gpudirecttcpx-dev",
     pinned_plugin: "v3.1.9",

@@ -13,6 +13,7 @@ pub(super) static FACTS: Facts = Facts {
     accelerator: "nvidia-h100-mega-80gb",
     gpu_nics: 8,
     supported_gke: "1.31.1-gke.2008000",
+    gke_floors: &["1.32.2-gke.1489001"],
     installer: "gpudirect-tcpxo/nccl-tcpxo-installer-autopilot.yaml",
     plugin_image: "us-docker.pkg.dev/gce-ai-infra/gpudirect-tcpxo/nccl-plugin-gpudirecttcpx-dev",
     pinned_plugin: "v1.0.15",
@@ -53,7 +54,11 @@ pub(super) static FACTS: Facts = Facts {
     ],
     variables: VARIABLES,
     variable_prefix: "NCCL_FASTRAK_",
-    profile_scripts: &["nccl-env-profile.sh", "nccl-env-profile-simple.sh"],
+    profile_scripts: &[
+        "nccl-env-profile.sh",
+        "nccl-env-profile-ll128.sh",
+        "nccl-env-profile-simple.sh",
+    ],
     rank_cpus: "32-63",
     nccl_network: "FasTrak",
     all_gather: &[

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
+use super::line::{self, element_size, without_nccl_message};
 use crate::error::one_line;
 
 /// What ends a run of nccl-tests, of `mpirun` or of `headspan` early.
@@ -55,13 +56,14 @@ pub(super) struct Log {
     columns: Vec<String>,
     /// The start of a row that another line interrupted, and where it began.
     partial: Option<(usize, Vec<String>)>,
+    prefix: line::Prefix,
 }
 
 impl Log {
     pub(super) fn read(text: &str) -> Self {
         let mut log = Self::default();
         for (index, line) in text.lines().enumerate() {
-            log.read_line(index + 1, without_prefixes(&without_colour(line)));
+            log.read_line(index + 1, &line::unwrapped(line));
         }
         log.abandon_partial();
         log
@@ -74,7 +76,8 @@ impl Log {
         if FAILURE_MARKS.iter().any(|mark| line.contains(mark)) {
             self.crash.get_or_insert_with(|| (number, one_line(line)));
         }
-        let line = without_nccl_message(line);
+        let is_awaited = self.partial.is_some();
+        let line = without_nccl_message(self.prefix.strip(line, is_awaited));
         if line.len() > MAX_ROW_BYTES {
             return;
         }
@@ -217,54 +220,4 @@ fn json_row(line: usize, object: &Value) -> Option<Row> {
             .map(|count| count != 0.0)
             .max(),
     })
-}
-
-fn element_size(name: &str) -> Option<u64> {
-    match name {
-        "int8" | "uint8" | "f8e4m3" | "f8e5m2" => Some(1),
-        "half" | "bfloat16" => Some(2),
-        "int32" | "uint32" | "float" => Some(4),
-        "int64" | "uint64" | "double" => Some(8),
-        _ => None,
-    }
-}
-
-fn without_colour(line: &str) -> String {
-    let mut pieces = line.split('\u{1b}');
-    let first = pieces.next();
-    let after_code =
-        pieces.map(|piece| piece.split_once(char::is_alphabetic).map_or("", |(_, text)| text));
-    first.into_iter().chain(after_code).collect()
-}
-
-/// Drops what `kubectl logs --prefix --timestamps` and `mpirun --tag-output` put in front.
-fn without_prefixes(line: &str) -> &str {
-    let mut line = line.trim_start_matches('\u{feff}').trim();
-    loop {
-        let is_timestamp =
-            matches!(line.as_bytes(), [b'0'..=b'9', _, _, _, b'-', _, _, b'-', _, _, b'T', ..]);
-        let rest = match line {
-            _ if is_timestamp => line.split_once(char::is_whitespace).map(|(_, rest)| rest),
-            _ if line.starts_with('[') => {
-                line.split_once(']').map(|(_, rest)| rest.trim_start_matches(':'))
-            }
-            _ => line.strip_prefix("<stdout>:").or(line.strip_prefix("<stderr>:")),
-        };
-        let Some(rest) = rest else { return line };
-        line = rest.trim_start();
-    }
-}
-
-/// Drops `host:pid:thread [device] NCCL INFO ...`, and keeps the piece of a row that it was appended to.
-fn without_nccl_message(line: &str) -> &str {
-    let Some(end) = ["NCCL INFO", "NCCL WARN"].iter().filter_map(|mark| line.find(mark)).min()
-    else {
-        return line;
-    };
-    let before_pid = line[..end].split(':').next().unwrap_or_default();
-    let Some((cells, last)) = before_pid.rsplit_once(char::is_whitespace) else { return "" };
-    let host = last
-        .strip_prefix("N/A")
-        .unwrap_or(last.trim_start_matches(|c: char| c.is_ascii_digit() || "-.".contains(c)));
-    if cells.is_empty() { "" } else { &before_pid[..before_pid.len() - host.len()] }
 }

@@ -1,5 +1,6 @@
 //! Judges an all-gather log against Google's published runs.
 
+mod line;
 mod log;
 
 use std::collections::BTreeSet;
@@ -12,6 +13,8 @@ use crate::{Error, Result, Stack};
 use log::{Log, Row};
 
 const MEBIBYTE: u64 = 1 << 20;
+/// Below this, latency has a part in the figures, and Google's own runs differ by a third.
+const JUDGED_FROM: u64 = 512 * MEBIBYTE;
 
 /// Compares the output of nccl-tests or `headspan bench collective` with Google's figures.
 #[derive(Debug, Clone)]
@@ -19,9 +22,12 @@ const MEBIBYTE: u64 = 1 << 20;
 pub struct Verifier {
     /// The stack. By default NCCL's `Using network` line tells.
     pub stack: Option<Stack>,
-    /// The share of the published bandwidth, in percent, that every compared size must reach.
+    /// The share of the published bandwidth, in percent, that every judged size must reach.
     pub min_percent: f64,
     /// The smallest size to compare, in bytes. Below 1 MiB, latency is all that is measured, and nothing is compared.
+    ///
+    /// At its default, only the sizes from 512 MiB up, or else the log's largest, are judged, and a
+    /// slow smaller one is a warning. Any other value has every compared size judged.
     pub min_size: u64,
 }
 
@@ -77,11 +83,12 @@ impl Verifier {
         )?;
         let log = Log::read(text);
         let stack = self.stack.or_else(|| log.networks.iter().find_map(|name| stack_of(name)));
-        let comparisons: Vec<_> = stack
+        let mut comparisons: Vec<_> = stack
             .iter()
             .flat_map(|&stack| log.rows.iter().filter_map(move |row| self.compare(row, stack)))
             .collect();
 
+        let pardoned = self.pardon_small_sizes(&mut comparisons);
         let mut failures = faults(&log, stack);
         let slow: Vec<_> = comparisons.iter().filter(|comparison| !comparison.passed).collect();
         if let Some(worst) = slow.iter().min_by(|a, b| a.percent.total_cmp(&b.percent)) {
@@ -97,7 +104,9 @@ impl Verifier {
         if comparisons.is_empty() {
             failures.push(format!("nothing to compare: {}", self.why_incomparable(&log, stack)));
         }
-        let warnings = if comparisons.is_empty() { Vec::new() } else { doubts(&log, &comparisons) };
+        let mut warnings =
+            if comparisons.is_empty() { Vec::new() } else { doubts(&log, &comparisons) };
+        warnings.extend(pardoned);
         Ok(Verdict {
             passed: failures.is_empty(),
             stack,
@@ -105,6 +114,20 @@ impl Verifier {
             comparisons,
             failures,
             warnings,
+        })
+    }
+
+    /// Passes the slow sizes that are too small to judge by, and gives a warning about them.
+    fn pardon_small_sizes(&self, comparisons: &mut [Comparison]) -> Option<String> {
+        let largest = comparisons.iter().map(|comparison| comparison.size).max()?;
+        let judged_from = (self.min_size == MEBIBYTE).then_some(largest.min(JUDGED_FROM))?;
+        let slow = comparisons.iter_mut().filter(|it| !it.passed && it.size < judged_from);
+        let count = slow.map(|comparison| comparison.passed = true).count();
+        (count > 0).then(|| {
+            let (percent, size) = (self.min_percent, judged_from / MEBIBYTE);
+            format!(
+                "{count} of the sizes under {size} MiB, where latency counts, are below {percent}%"
+            )
         })
     }
 

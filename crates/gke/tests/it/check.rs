@@ -53,6 +53,8 @@ fn removing_or_changing_any_setting_of_a_pod_is_an_error() {
         "/spec/containers/1/command",
     ];
     let advisable = [
+        // `LD_LIBRARY_PATH` may be left to the image.
+        "/spec/containers/1/env/0/name",
         "/spec/volumes/3/emptyDir",
         "/spec/containers/1/volumeMounts/0/mountPath",
         "/spec/containers/0/command",
@@ -64,7 +66,7 @@ fn removing_or_changing_any_setting_of_a_pod_is_an_error() {
         let mut count = 0;
         for leaf in settings {
             let only_warns =
-                advisable[..2 + usize::from(is_tcpxo)].iter().any(|p| leaf.starts_with(p));
+                advisable[..3 + usize::from(is_tcpxo)].iter().any(|p| leaf.starts_with(p));
             for changed in [without(&pod, &leaf), with(&pod, &leaf, json!("other"))] {
                 let report = check(&changed);
                 assert!(
@@ -396,12 +398,14 @@ fn a_config_map_counts_where_the_file_has_it() {
 #[test]
 fn the_installed_plugin_decides_what_is_expected() {
     let old = edit(TCPX_POD, "v2.0.12", "v2.0.15");
-    finding(&old, Warning, "released with plugin v3.1.12");
+    assert_eq!(check(&old).checked[0].plugin_tag, "v3.1.12");
     let image =
         "us-docker.pkg.dev/gce-ai-infra/gpudirect-tcpx/nccl-plugin-gpudirecttcpx-dev:v3.1.12";
     let installer =
         wrap("DaemonSet", &json!({ "spec": { "initContainers": [{ "image": image }] } }));
+    assert_clean(&installer.to_string());
     assert_clean(&format!("{old}---\n{installer}"));
+    finding(&format!("{TCPX_POD}---\n{installer}"), Warning, "released with plugin v3.1.9");
     let mut checker = Checker::default();
     checker.plugin_tag = Some("v3.1.12".into());
     assert_eq!(checker.check(&old).findings, []);

@@ -2,6 +2,7 @@
 
 mod check;
 mod formats;
+mod image;
 mod job;
 mod kubernetes;
 mod mistakes;

@@ -40,13 +40,18 @@ fn missing_lines_and_placeholders() {
     }
 }
 
+fn with_plugin(pod: &str) -> String {
+    let image = "us-docker.pkg.dev/gce-ai-infra/gpudirect-tcpxo/nccl-plugin-gpudirecttcpx-dev";
+    edit(pod, "image: trainer", &format!("image: {image}:v1.0.15"))
+}
+
 #[test]
 fn old_or_unfilled_sidecar_images() {
     for tag in ["v2.0.9", "v2.0.11"] {
         assert!(finding(&edit(TCPX_POD, "v2.0.12", tag), Warning, tag).fix.contains(":v2.0.12"));
     }
     assert!(
-        finding(&edit(TCPXO_POD, "v1.0.21", "v1.0.12"), Warning, "plugin v1.0.6")
+        finding(&edit(&with_plugin(TCPXO_POD), "v1.0.21", "v1.0.12"), Warning, "plugin v1.0.6")
             .fix
             .contains(":v1.0.21")
     );
@@ -110,7 +115,13 @@ fn variables_of_an_older_plugin() {
 
     let mut checker = Checker::default();
     checker.plugin_tag = Some("v1.0.6".into());
-    assert_eq!(checker.check(&edit(&pod, "v1.0.21", "v1.0.12")).findings, []);
+    let pod = edit(&pod, "v1.0.21", "v1.0.12");
+    assert_eq!(checker.check(&pod).findings, []);
+
+    // That sidecar tells the release, and had a command of its own.
+    let pod = edit(&pod, "--num_hops=2", "--num_hops=2 --num_nics=8 --uid= --alsologtostderr");
+    assert_clean(&pod);
+    assert_eq!(check(&pod).checked[0].plugin_tag, "v1.0.6");
 }
 
 #[test]
@@ -122,7 +133,8 @@ fn retired_sidecar_flags() {
 
 #[test]
 fn no_library_path_and_no_shared_memory() {
-    finding(&cut(TCPXO_POD, "LD_LIBRARY_PATH", "NCCL_"), Error, "LD_LIBRARY_PATH");
+    finding(&cut(TCPXO_POD, "LD_LIBRARY_PATH", "NCCL_"), Warning, "LD_LIBRARY_PATH");
+    finding(&edit(TCPXO_POD, "\"/usr/local/nvidia/lib64\"", "/lib"), Error, "LD_LIBRARY_PATH");
     finding(&cut(TCPXO_POD, "mountPath: /dev/shm", "aperture"), Warning, "/dev/shm");
 }
 
@@ -134,4 +146,25 @@ fn no_node_selector_and_no_variables() {
             finding(&bare, Error, words);
         }
     }
+}
+
+#[test]
+fn a_pod_that_idles_or_hides_its_variables_only_warns() {
+    let bare = cut(TCPX_POD, "      env:", "resources:");
+    for command in [
+        "[/bin/sh, -c, 'service ssh restart; sleep infinity;']",
+        "[bash, -c, 'while true; do sleep 60; done']",
+        "[bash, -c, 'trap : TERM; sleep inf & wait']",
+        "[tail, -f, /dev/null]",
+        "[/usr/sbin/sshd, -De]",
+        "[bash]",
+        "[]",
+        "[/tmp/start]",
+        "[sh, -c, 'export $(cat nccl.env); train']",
+    ] {
+        let pod = edit(&bare, "[python, train.py]", command);
+        assert!(check(&pod).passed(), "{command}");
+        finding(&pod, Warning, "lack 18 variables");
+    }
+    finding(&edit(&bare, "[python, train.py]", "[sh, -c, 'sleep 9; train']"), Error, "lack 18");
 }

@@ -116,13 +116,14 @@ fn setup_stops_before_creating_anything_for_an_impossible_cluster() {
     let mut setup = setup(Stack::Tcpx);
     let cloud = Cloud::new(&setup);
     cloud.refuse(&["setup.sh"], &[("DEFAULT_VERSION", "1.9.0-gke.1")], "older than");
+    cloud.refuse(&["setup.sh"], &[("DEFAULT_VERSION", "1.35.1-gke.1396002")], "1.35.2-gke.1485000");
     fs::write(cloud.0.path().join("names"), "a3\n").unwrap();
     cloud.refuse(&["setup.sh"], &[("MULTI_NETWORKING", "")], "without multi-networking");
-    setup.gke_version = Some("1.34.1-gke.10".into());
+    setup.gke_version = Some("1.33.6-gke.10".into());
     Cloud::new(&setup).refuse(&["setup.sh"], &[], "does not offer");
-    setup.gke_version = Some("1.34.1-gke.100".into());
+    setup.gke_version = Some("1.33.6-gke.100".into());
     assert!(
-        Cloud::new(&setup).succeed(&["setup.sh"])[12].contains("--cluster-version=1.34.1-gke.100 ")
+        Cloud::new(&setup).succeed(&["setup.sh"])[12].contains("--cluster-version=1.33.6-gke.100 ")
     );
 }
 
@@ -211,4 +212,22 @@ fn names_ranges_and_versions_are_checked_first() {
     ] {
         assert!(outcome(options[option].1, value).unwrap().contains(warning));
     }
+}
+
+#[test]
+fn some_minor_versions_have_a_floor_of_their_own() {
+    let is_taken = |stack, version: &str| {
+        let mut setup = setup(stack);
+        setup.gke_version = Some(version.into());
+        setup.files().is_ok()
+    };
+    for (stack, below, floor) in [
+        (Stack::Tcpx, "1.34.4-gke.1193000", "1.34.5-gke.1153000"),
+        (Stack::Tcpx, "1.35.1-gke.1396002", "1.35.2-gke.1485000"),
+        (Stack::Tcpxo, "1.32.1-gke.1000000", "1.32.2-gke.1489001"),
+    ] {
+        assert!(!is_taken(stack, below) && is_taken(stack, floor), "{below}");
+        assert!(is_taken(stack, "1.33.0-gke.1") && is_taken(stack, "1.36.0-gke.1"));
+    }
+    assert!(is_taken(Stack::Tcpxo, "1.34.4-gke.1193000"));
 }

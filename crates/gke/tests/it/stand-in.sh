@@ -16,6 +16,6 @@ case $call in
   *' delete '*) grep -Fqx "$name" "$STATE/names" && sed -i "/^$name\$/d" "$STATE/names" ;;
   *' get ns '*) grep -Fx "$3" "$STATE/names" || true ;;
   *enableMultiNetworking*) echo "${MULTI_NETWORKING-True}" ;;
-  *validMasterVersions*) echo '1.34.1-gke.100;1.33.5-gke.200' ;;
+  *validMasterVersions*) echo '1.33.6-gke.100;1.33.5-gke.200' ;;
   *defaultClusterVersion*) echo "${DEFAULT_VERSION-1.33.5-gke.200}" ;;
 esac

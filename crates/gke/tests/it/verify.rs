@@ -62,17 +62,13 @@ PASSED"
 }
 
 #[test]
-fn every_size_must_reach_the_mark_in_both_columns() {
+fn every_large_size_must_reach_the_mark_in_both_columns() {
     for enough in ["140.80", "140.81"] {
         assert!(verify(&edit(LOG, "176.00", enough)).passed, "{enough}");
     }
-    for (figure, slow) in [
-        ("176.00", "140.79"),
-        ("176.44", "141.1"),
-        ("3.12", "2"),
-        ("176.00", "nan"),
-        ("176.00", "inf"),
-    ] {
+    for (figure, slow) in
+        [("176.00", "140.79"), ("176.44", "141.1"), ("176.00", "nan"), ("176.00", "inf")]
+    {
         assert_fails(&verify(&edit(LOG, figure, slow)), "1 of 2 sizes are below 80%");
     }
     let mut verifier = Verifier::default();
@@ -84,6 +80,17 @@ fn every_size_must_reach_the_mark_in_both_columns() {
         verifier.min_percent = percent;
         assert!(verifier.verify(LOG).is_err());
     }
+}
+
+#[test]
+fn a_slow_small_size_only_warns_unless_it_is_the_largest_or_was_asked_for() {
+    let log = edit(LOG, "3.12", "2.18");
+    let verdict = verify(&log);
+    assert!(verdict.passed && verdict.warnings[0].contains("under 512 MiB"), "{verdict}");
+    assert_fails(&verify(&edit(&log, "536870912       8388608", "0 0")), "1 MiB reaches 69.9%");
+    let mut verifier = Verifier::default();
+    verifier.min_size = 0;
+    assert!(!verifier.verify(&log).unwrap().passed);
 }
 
 #[test]
@@ -151,6 +158,16 @@ fn prefixes_and_nccls_own_lines_change_nothing() {
         prefixed("[1,0]<stdout>:"),
         prefixed("[mpirun-a-1@1,0]<stdout>: "),
         prefixed("\u{1b}[0;32m"),
+        prefixed(" 0: "),
+        prefixed("worker-0  | "),
+        prefixed("2026-01-02T03:04:05.678901234Z stdout F "),
+        prefixed("Jan  2 03:04:05 node-1 launcher[41]: "),
+        prefixed("(train pid=41, ip=192.0.2.1) 7 "),
+        prefixed("INFO:root:"),
+        LOG.lines().map(|line| format!("{}\n", serde_json::json!({ "log": line }))).collect(),
+        LOG.lines().map(|line| format!("  \"textPayload\": {line:?},\n")).collect(),
+        LOG.lines().map(|line| format!("textPayload: '{line}'\n")).collect(),
+        edit(LOG, "   2852.6", &format!("{noise}   2852.6")).replace('\n', "\npod a 0: "),
         LOG.replace('\n', &format!("\n{noise}")),
         edit(LOG, "   2859.7", &format!("{noise}{noise}   2859.7")),
         edit(LOG, "   2852.6", &format!("{noise}   2852.6")),
