@@ -7,7 +7,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use headspan_engine::launch::{CommKind, DeviceKind, LaunchOptions};
 
-use crate::{exit, output, output_file};
+use crate::{exit, output, signals};
 
 #[derive(Args, Debug, Clone)]
 #[command(next_help_heading = "Ranks")]
@@ -63,7 +63,7 @@ impl ComputeArgs {
         (options.ranks, options.threads, options.isa) = (self.ranks, self.threads, self.isa);
         options.timeout = self.timeout.unwrap_or(options.timeout);
         options.on_abort = |error| {
-            output_file::remove_drafts();
+            signals::remove_drafts();
             output::note(format_args!("error: {error}; if it is only slow, raise --timeout"));
         };
         options.check().map_err(exit::usage)?;

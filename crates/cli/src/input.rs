@@ -4,13 +4,26 @@ use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, BufRead, Read};
 use std::path::Path;
-use std::vec;
+use std::{fmt, vec};
 
 use anyhow::{Context, Result, bail, ensure};
 use encoding_rs::{Encoding, UTF_8};
 
 /// Millions of tokens. Tokenizing takes many times a text's size in memory.
 pub(crate) const MAX_PROMPT_BYTES: usize = 16 << 20;
+
+/// A line holds bytes that are no text. [`Lines`] can go on after it.
+#[derive(Debug)]
+pub(crate) struct NotText {
+    line: usize,
+    encoding: &'static str,
+}
+
+impl fmt::Display for NotText {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "line {} is not {} text: save the file as UTF-8", self.line, self.encoding)
+    }
+}
 
 /// Reads a file of at most `max_bytes`, or standard input for `-`. It is UTF-8 unless its
 /// byte-order mark says UTF-16. The result has no such mark, and its lines end in `\n`.
@@ -75,7 +88,7 @@ fn read(source: impl Read, max_bytes: usize) -> Result<String> {
     decode(&bytes, 1)
 }
 
-fn ensure_within(len: u64, max_bytes: usize) -> Result<()> {
+pub(crate) fn ensure_within(len: u64, max_bytes: usize) -> Result<()> {
     ensure!(len <= max_bytes as u64, "it is larger than {} MiB", max_bytes >> 20);
     Ok(())
 }
@@ -91,7 +104,7 @@ fn decode(bytes: &[u8], first_line: usize) -> Result<String> {
     let replaced = malformed.then(|| text.find(char::REPLACEMENT_CHARACTER)).flatten();
     if let Some(at) = replaced.or_else(|| text.find('\0')) {
         let line = first_line + text[..at].matches('\n').count();
-        bail!("line {line} is not {} text: save the file as UTF-8", encoding.name());
+        bail!(NotText { line, encoding: encoding.name() });
     }
     Ok(text)
 }

@@ -16,6 +16,7 @@ mod output;
 mod output_file;
 mod plan;
 mod profile;
+mod signals;
 mod size;
 mod strategy;
 #[cfg(test)]

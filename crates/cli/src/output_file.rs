@@ -1,17 +1,14 @@
 //! Output files that appear whole or not at all.
 
-use std::ffi::{CString, c_char, c_int};
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::ptr;
-use std::sync::Once;
-use std::sync::atomic::{AtomicPtr, Ordering};
 
 use anyhow::{Context, Result};
 use tempfile::TempPath;
+
+use crate::signals::RemoveOnSignal;
 
 /// A file under a hidden name, which [`commit`](Self::commit) moves into place. Dropping it or
 /// Ctrl-C removes it, and leaves any earlier file at the destination as it was.
@@ -95,62 +92,6 @@ impl Write for OutputFile {
 
 fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
-}
-
-/// The drafts that a signal removes. No command has nearly this many open.
-static DRAFTS: [AtomicPtr<c_char>; 8] = [const { AtomicPtr::new(ptr::null_mut()) }; 8];
-
-/// A place in [`DRAFTS`].
-struct RemoveOnSignal(Option<&'static AtomicPtr<c_char>>);
-
-impl RemoveOnSignal {
-    fn new(path: &Path) -> io::Result<Self> {
-        static HANDLERS: Once = Once::new();
-        HANDLERS.call_once(install_handlers);
-        // Never freed, since a handler on another thread may be reading it.
-        let path = CString::new(path.as_os_str().as_bytes())?.into_raw();
-        Ok(Self(DRAFTS.iter().find(|slot| {
-            slot.compare_exchange(ptr::null_mut(), path, Ordering::SeqCst, Ordering::SeqCst).is_ok()
-        })))
-    }
-}
-
-impl Drop for RemoveOnSignal {
-    fn drop(&mut self) {
-        if let Some(slot) = self.0 {
-            slot.store(ptr::null_mut(), Ordering::SeqCst);
-        }
-    }
-}
-
-fn install_handlers() {
-    let handler: extern "C" fn(c_int) = on_signal;
-    for signal in [libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGHUP, libc::SIGXFSZ] {
-        // SAFETY: the handler makes only async-signal-safe calls.
-        unsafe {
-            // A signal that the parent chose to ignore, as `nohup` does, stays ignored.
-            if libc::signal(signal, handler as libc::sighandler_t) == libc::SIG_IGN {
-                libc::signal(signal, libc::SIG_IGN);
-            }
-        }
-    }
-}
-
-/// For a process that is about to end without running destructors.
-pub(crate) fn remove_drafts() {
-    for path in DRAFTS.iter().map(|slot| slot.load(Ordering::SeqCst)).filter(|p| !p.is_null()) {
-        // SAFETY: a slot holds a C string that is never freed.
-        unsafe { libc::unlink(path) };
-    }
-}
-
-extern "C" fn on_signal(signal: c_int) {
-    remove_drafts();
-    // SAFETY: both are async-signal-safe. The process dies of the signal, as its parent expects.
-    unsafe {
-        libc::signal(signal, libc::SIG_DFL);
-        libc::raise(signal);
-    }
 }
 
 #[cfg(test)]

@@ -195,7 +195,7 @@ pub(super) fn print_choices(
     Ok(last)
 }
 
-fn finish(reply: &Reply, style: Style, index: usize, choice: usize) -> Result<()> {
+pub(super) fn finish(reply: &Reply, style: Style, index: usize, choice: usize) -> Result<()> {
     match style {
         Style::Text | Style::Ids => output::line("")?,
         Style::Json => output::json(&Record {
