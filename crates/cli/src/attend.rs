@@ -7,11 +7,11 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use headspan_parallel::Work;
 use headspan_tensor::Element;
-use headspan_tools::attend::{AttendOptions, Mask, Outcome, Rung, attend, holds_root};
+use headspan_tools::attend::{AttendOptions, Mask, Outcome, Rung, attend_later};
 use serde_json::{Value, json};
 
 use self::input::Input;
@@ -101,7 +101,7 @@ impl AttentionArgs {
         options.launch = self.compute.options()?;
         let work = Work::Attention { kv_heads: 1, queries: 1 };
         (options.split, options.algorithm) = self.strategy.resolve(work, &mut options.launch)?;
-        options.launch.profiler = self.profile.profiler()?;
+        options.launch.profiler = self.profile.profiler(&options.launch)?;
         options.rung = self.cuda_kernel;
         options.check().map_err(exit::usage)?;
         Ok(options)
@@ -165,18 +165,21 @@ fn not_negative(text: &str) -> Result<f64, &'static str> {
 pub(crate) fn run(args: Args) -> Result<()> {
     let options = args.attention.options()?;
     let format = args.output.as_deref().map(Format::of).transpose()?;
-    if !holds_root() {
-        return Ok(attend(&options, None).map(drop)?);
-    }
     if let Some(output) = args.output.as_deref().filter(|output| is_same_file(output, &args.input))
     {
         return Err(exit::usage(format!("--output {} would replace the input", output.display())));
     }
-    let Input { case, result_shape, is_f64, expected } =
-        Input::read(&args.input, args.attention.mask())?;
-    let file = args.output.as_deref().map(OutputFile::create).transpose()?;
-    let case = Arc::new(case.with_scale(args.scale).with_softcap(args.softcap));
-    let outcome = attend(&options, Some(case))?.context("rank 0 is in another process")?;
+    let mut prepared = None;
+    let outcome = attend_later(&options, || -> Result<_> {
+        let Input { case, result_shape, is_f64, expected } =
+            Input::read(&args.input, args.attention.mask())?;
+        let file = args.output.as_deref().map(OutputFile::create).transpose()?;
+        prepared = Some((result_shape, is_f64, expected, file));
+        Ok(Arc::new(case.with_scale(args.scale).with_softcap(args.softcap)))
+    })?;
+    let Some((outcome, (result_shape, is_f64, expected, file))) = outcome.zip(prepared) else {
+        return Ok(());
+    };
 
     if let Some((mut file, format)) = file.zip(format) {
         if is_f64 {

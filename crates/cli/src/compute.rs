@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
-use headspan_engine::launch::{CommKind, DeviceKind, LaunchOptions};
+use headspan_engine::launch::{CommError, CommKind, DeviceKind, LaunchOptions};
 
 use crate::{exit, output, signals};
 
@@ -21,13 +21,14 @@ pub(crate) struct ComputeArgs {
     /// Threads per rank [default: the usable cores, divided among the ranks on the node]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
-    /// How ranks communicate; auto is NCCL between GPUs, else MPI under a launcher, else shared memory
+    /// How ranks communicate; auto is NCCL between GPUs, else MPI under a launcher, else shared memory;
+    /// shm ignores a launcher
     #[arg(long, value_enum, default_value = "auto")]
     comm: Comm,
     /// The instruction set; auto is the best that all ranks have
     #[arg(long, default_value = "auto", value_parser = isa_parser())]
     isa: std::option::Option<headspan_simd::Isa>,
-    /// The longest wait for another rank [default: 300]
+    /// The longest wait for another rank that makes no progress [default: 300]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     timeout: Option<Duration>,
 }
@@ -47,6 +48,11 @@ enum Comm {
 }
 
 impl ComputeArgs {
+    /// Whether this process is the one to print, for a command that starts no ranks.
+    pub(crate) fn holds_root(&self) -> bool {
+        matches!(self.comm, Comm::Shm) || LaunchOptions::default().holds_root()
+    }
+
     /// The options to start ranks with, or an error of usage.
     pub(crate) fn options(&self) -> Result<LaunchOptions> {
         let mut options = LaunchOptions::default();
@@ -64,7 +70,13 @@ impl ComputeArgs {
         options.timeout = self.timeout.unwrap_or(options.timeout);
         options.on_abort = |error| {
             signals::remove_drafts();
-            output::note(format_args!("error: {error}; if it is only slow, raise --timeout"));
+            let hint = match error {
+                CommError::Timeout { operation: "starting MPI", .. } => {
+                    "if it is only slow, raise --timeout; to run this process alone, give --comm shm"
+                }
+                _ => "if it is only slow, raise --timeout",
+            };
+            output::note(format_args!("error: {error}; {hint}"));
         };
         options.check().map_err(exit::usage)?;
         Ok(options)
@@ -76,7 +88,7 @@ fn isa_parser() -> impl TypedValueParser<Value = Option<headspan_simd::Isa>> {
         .map(|name| name.parse().ok())
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
+pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     seconds.filter(|seconds| !seconds.is_zero()).ok_or("expected a number of seconds above zero")
 }

@@ -110,6 +110,7 @@ enum Bench {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
+    signals::explain_failed_allocations();
     logging::start();
     exit::status(run(cli.command))
 }

@@ -10,7 +10,7 @@ const RESULT_BYTES: usize = 4 + 8;
 
 /// Fails unless `what` can have this many more bytes.
 pub(crate) fn ensure_room(what: &str, bytes: u64) -> Result<()> {
-    let room = available_memory().unwrap_or(u64::MAX).min(address_space());
+    let room = available_memory().unwrap_or(u64::MAX);
     let (needed, available) = (DecimalBytes(bytes), DecimalBytes(room));
     ensure!(bytes <= room, "{what} would take {needed} of memory, but {available} is available");
     Ok(())
@@ -28,12 +28,4 @@ pub(crate) fn ensure_room_for_case(shape: Shape, size: usize) -> Result<()> {
     let bytes = arrays.map(|factors| factors.into_iter().fold(batch, usize::saturating_mul));
     let bytes = bytes.into_iter().fold(0, usize::saturating_add);
     ensure_room("q, k, v and their result", bytes as u64)
-}
-
-/// What `ulimit -v` allows.
-fn address_space() -> u64 {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
-    // SAFETY: the call only writes `limit`, and leaves it unlimited if it fails.
-    unsafe { libc::getrlimit(libc::RLIMIT_AS, &mut limit) };
-    limit.rlim_cur
 }

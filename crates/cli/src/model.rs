@@ -178,7 +178,7 @@ impl ModelArgs {
         options.launch = self.compute.options()?;
         (options.split, options.algorithm) =
             self.strategy.resolve(Work::Model, &mut options.launch)?;
-        options.launch.profiler = self.profile.profiler()?;
+        options.launch.profiler = self.profile.profiler(&options.launch)?;
         options.request = self.request;
         self.precision.apply(&mut options);
         options.context = self.context;

@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
+use headspan_comm::progress;
 use serde::Serialize;
 
 /// Standard output has no reader any more. Any other broken pipe is a failure.
@@ -21,7 +22,8 @@ impl std::error::Error for ClosedPipe {}
 /// Writes to standard output at once.
 pub(crate) fn text(text: impl Display) -> Result<()> {
     let mut stdout = io::stdout().lock();
-    match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
+    // A rank that prints may have to wait for a pager.
+    match progress::excused(|| write!(stdout, "{text}").and_then(|()| stdout.flush())) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(ClosedPipe.into()),
         written => written.context("cannot write the output"),
     }

@@ -11,7 +11,6 @@ use headspan_engine::launch::auto::this_host;
 use headspan_engine::launch::{CommKind, DeviceKind, LaunchOptions};
 use headspan_engine::{Algorithm, Config, EngineOptions, ModelSource};
 use headspan_parallel::cost::{Machine, Placement, Prediction, Request, Workload};
-use headspan_tools::attend::holds_root;
 use headspan_tools::measure::measure;
 
 use self::machine::{MachineArgs, Saving};
@@ -109,7 +108,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     if args.measure {
         return describe(&args);
     }
-    if !holds_root() {
+    if !args.survey.compute.holds_root() {
         return Ok(());
     }
     match &args.attention {
@@ -123,7 +122,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
 
 fn describe(args: &Args) -> Result<()> {
     let options = args.survey.compute.options()?;
-    let save = args.save.as_ref().filter(|_| holds_root());
+    let save = args.save.as_ref().filter(|_| options.holds_root());
     let saving = save.map(|path| Saving::to(path.as_deref())).transpose()?;
     let Some(machine) = measure(&options)? else { return Ok(()) };
     if let Some(saving) = saving {

@@ -6,8 +6,8 @@ use std::io::Write as _;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use headspan_engine::launch::LaunchOptions;
 use headspan_engine::profile::{Profile, Profiler, RankProfile, Times};
-use headspan_tools::attend::holds_root;
 use indicatif::DecimalBytes;
 use serde_json::{Value, json};
 
@@ -31,8 +31,8 @@ pub(crate) struct ProfileArgs {
 
 impl ProfileArgs {
     /// What to launch the ranks with. A trace that cannot be written fails now, before the work.
-    pub(crate) fn profiler(&self) -> Result<Option<Profiler>> {
-        let path = self.trace.as_deref().filter(|_| holds_root());
+    pub(crate) fn profiler(&self, launch: &LaunchOptions) -> Result<Option<Profiler>> {
+        let path = self.trace.as_deref().filter(|_| launch.holds_root());
         self.trace_file.set(path.map(OutputFile::create).transpose()?);
         let traces = self.trace.is_some();
         Ok((self.profile || traces).then(|| self.profiler.clone().with_trace(traces)))

@@ -69,6 +69,29 @@ pub(crate) fn remove_drafts() {
     }
 }
 
+/// Rust aborts when an allocation fails, as it does under `ulimit -v`. The large ones are counted
+/// beforehand, and this makes an ordinary failure of any other.
+pub(crate) fn explain_failed_allocations() {
+    let handler: extern "C" fn(c_int) = on_abort;
+    // SAFETY: the handler makes only async-signal-safe calls.
+    unsafe { libc::signal(libc::SIGABRT, handler as libc::sighandler_t) };
+}
+
+extern "C" fn on_abort(signal: c_int) {
+    const MESSAGE: &str = "error: out of memory: raise the limit, such as `ulimit -v`\n";
+    // The thread that aborts still has the error of its last call.
+    if io::Error::last_os_error().raw_os_error() != Some(libc::ENOMEM) {
+        return on_signal(signal);
+    }
+    INTERCEPTOR.get().map(|decide| decide(signal));
+    remove_drafts();
+    // SAFETY: both are async-signal-safe, and the message has this length.
+    unsafe {
+        libc::write(libc::STDERR_FILENO, MESSAGE.as_ptr().cast(), MESSAGE.len());
+        libc::_exit(1);
+    }
+}
+
 extern "C" fn on_signal(signal: c_int) {
     if let Some(Fate::Live) = INTERCEPTOR.get().map(|decide| decide(signal)) {
         return;

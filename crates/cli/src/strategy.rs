@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
-use headspan_engine::launch::{LaunchOptions, Launcher};
+use headspan_engine::launch::LaunchOptions;
 use headspan_parallel::{GridShape, Partition, Shares, Split, Strategy, Work};
 use headspan_tools::attend::Algorithm;
 
@@ -78,8 +78,8 @@ impl StrategyArgs {
     ) -> Result<(Split, Algorithm)> {
         let strategy = self.attention.map_or(self.parallel_strategy, |_| Strategy::Headwise);
         let algorithm = self.algorithm();
-        let launcher = Launcher::detect();
-        if self.attention.is_some() && launcher.is_none_or(|launcher| launcher.rank == 0) {
+        let launcher = launch.launcher();
+        if self.attention.is_some() && launch.holds_root() {
             output::warn(format_args!(
                 "--attention is deprecated: use --parallel-strategy {strategy} --attention-algo {algorithm}"
             ));

@@ -184,9 +184,17 @@ fn the_doctor_reports_each_rank_and_says_what_to_change() {
 fn a_launcher_whose_processes_do_not_meet_is_refused() {
     // With MPI each process becomes rank 0 of 1; without, it has nothing to meet through.
     let torchrun = "RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2";
-    for flags in ["", " --comm shm"] {
-        headspan(&format!("{torchrun} doctor{flags}"))
-            .failed(1, "torchrun started 2 ranks, but the communicator has 1");
+    let shell = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4";
+    headspan(&format!("{torchrun} doctor"))
+        .failed(1, "torchrun started 2 ranks, but the communicator has 1");
+    headspan(&format!("{shell} doctor")).failed(1, "`--comm shm` to run this process alone");
+    for launcher in [torchrun, shell] {
+        for command in
+            ["doctor", "bench attention --queries 8", "bench collective reduce -b 8 -e 8 -T 0"]
+        {
+            let run = headspan(&format!("{launcher} {command} --comm shm --ranks 2 --json"));
+            assert_eq!(run.succeeded().objects().len(), 1);
+        }
     }
     headspan("SLURM_PROCID=0 SLURM_NTASKS=2 doctor --ranks 2").succeeded();
 }

@@ -2,10 +2,10 @@
 #![cfg(feature = "mpi")]
 
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use headspan_comm::{Comm, Op, Transfer, conformance};
+use headspan_comm::{Comm, Op, Transfer, conformance, progress};
 use headspan_comm_mpi::{Mpi, MpiComm, MpiOptions};
 use headspan_tensor::Cpu;
 
@@ -122,6 +122,36 @@ mod needs_mpi {
                 assert_eq!(value, [step]);
             }
         });
+    }
+
+    fn compute(seconds: u64) {
+        let start = Instant::now();
+        progress::at_work(|| while start.elapsed().as_secs() < seconds {});
+    }
+
+    #[test]
+    #[ignore = "needs MPI"]
+    fn a_rank_at_work_outlasts_the_deadline() {
+        passes([2], options(3), |comm| {
+            comm.share_progress().unwrap();
+            compute(5 * comm.rank() as u64);
+            comm.all_reduce(None, &mut [0_u32][..], Op::Sum).unwrap();
+        });
+    }
+
+    #[test]
+    #[ignore = "needs MPI"]
+    fn a_paused_rank_ends_the_job_while_the_others_work() {
+        let text = fails(options(3), |comm| {
+            comm.share_progress().unwrap();
+            progress::excused(|| thread::sleep(Duration::from_secs(1)));
+            if comm.rank() == 2 {
+                // SAFETY: this stops the calling process, which the launcher then ends.
+                unsafe { libc::raise(libc::SIGSTOP) };
+            }
+            progress::excused(|| thread::sleep(Duration::from_secs(200)));
+        });
+        assert!(text.contains("timed out on rank 0 after 3s, waiting for rank 2"), "{text}");
     }
 
     #[test]

@@ -30,6 +30,17 @@ impl HostComm {
         }
     }
 
+    /// Lets the [progress](crate::progress) of this thread restart the ranks' deadlines.
+    pub(crate) fn share_progress(&self) -> Result<()> {
+        match self {
+            Self::Solo(_) => {}
+            Self::Shm(comm) => comm.share_progress(),
+            #[cfg(feature = "mpi")]
+            Self::Mpi(comm) => comm.share_progress()?,
+        }
+        Ok(())
+    }
+
     /// The lowest rank on the node of `rank`.
     #[cfg_attr(not(feature = "mpi"), allow(unused_variables))]
     #[doc(hidden)]

@@ -68,7 +68,8 @@ impl Launcher {
             return Ok(());
         }
         let remedy = "the launcher does not start the MPI library of this build; use that \
-                      library's mpirun, or srun with an --mpi type that it supports";
+                      library's mpirun, or srun with an --mpi type that it supports; or give \
+                      `--comm shm` to run this process alone, as in a shell inside `srun --pty`";
         Err(LaunchError::LauncherMismatch { launcher: self, size, remedy })
     }
 }

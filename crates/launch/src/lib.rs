@@ -16,7 +16,7 @@ pub mod profile;
 mod rank;
 mod ranks;
 
-pub use headspan_comm::{Comm, Counts, Error as CommError, Op, Transfer};
+pub use headspan_comm::{Comm, Counts, Error as CommError, Op, Transfer, progress};
 pub use headspan_parallel::cost::Machine;
 pub use headspan_simd::Isa;
 pub use headspan_tensor::{Cpu, Device};
@@ -32,6 +32,6 @@ pub use self::ranks::Ranks;
 pub use self::{
     agree::{agree, all_gather_text, all_gather_values},
     cores::Cores,
-    memory::{available_memory, check_memory, peak_memory},
     rank::{host_name, processor_name},
+    memory::{available_memory, check_memory, node_memory, peak_memory},
 };

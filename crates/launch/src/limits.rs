@@ -3,6 +3,26 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+/// What one version calls its files, and the lines of `memory.stat` that count cached files.
+struct MemoryFiles {
+    limit: &'static str,
+    used: &'static str,
+    cached: &'static [&'static str],
+}
+
+const MEMORY_FILES: [MemoryFiles; 2] = [
+    MemoryFiles {
+        limit: "memory.max",
+        used: "memory.current",
+        cached: &["active_file", "inactive_file", "slab_reclaimable"],
+    },
+    MemoryFiles {
+        limit: "memory.limit_in_bytes",
+        used: "memory.usage_in_bytes",
+        cached: &["total_active_file", "total_inactive_file"],
+    },
+];
+
 pub(crate) struct Cgroups {
     root: PathBuf,
     /// The process's groups, as `/proc/self/cgroup` lists them.
@@ -27,11 +47,21 @@ impl Cgroups {
         self.folders("cpu").filter_map(quota).reduce(f64::min)
     }
 
-    pub(crate) fn memory(&self) -> Option<u64> {
-        let files = self.folders("memory").flat_map(|folder| {
-            ["memory.max", "memory.limit_in_bytes"].map(|file| folder.join(file))
-        });
-        files.filter_map(|file| field_of(&file, 0)).min()
+    /// What the groups' memory limits leave, after all that their processes hold. Cached files do
+    /// not count, since they give way. Where a group does not tell its use, that is `own_use`.
+    pub(crate) fn free_memory(&self, own_use: u64) -> Option<u64> {
+        let free = |folder: PathBuf| {
+            MEMORY_FILES.iter().find_map(|names| {
+                let limit: u64 = field_of(&folder.join(names.limit), 0)?;
+                let stat = fs::read_to_string(folder.join("memory.stat")).unwrap_or_default();
+                let counts = stat.lines().filter_map(|line| line.split_once(' '));
+                let cached = counts.filter(|(name, _)| names.cached.contains(name));
+                let cached: u64 = cached.filter_map(|(_, bytes)| bytes.parse::<u64>().ok()).sum();
+                let used = field_of::<u64>(&folder.join(names.used), 0);
+                Some(limit.saturating_sub(used.map_or(own_use, |used| used.saturating_sub(cached))))
+            })
+        };
+        self.folders("memory").filter_map(free).min()
     }
 
     /// The folders of the process's groups and of their ancestors, whose limits hold too. In a
@@ -65,6 +95,13 @@ mod tests {
             ("cpu,cpuacct/cpu.cfs_quota_us", "300000\n"),
             ("cpu,cpuacct/cpu.cfs_period_us", "100000\n"),
             ("memory/memory.limit_in_bytes", "8192\n"),
+            ("memory/memory.usage_in_bytes", "8000\n"),
+            ("memory/memory.stat", "inactive_file 1\ntotal_inactive_file 1000\n"),
+            // Others fill this group, partly with files in memory, which cannot give way.
+            ("full/memory.max", "9000\n"),
+            ("full/memory.current", "8900\n"),
+            ("full/memory.stat", "file 5000\nshmem 4700\ninactive_file 100\nactive_file 200\n"),
+            ("full/box/memory.max", "4096\n"),
         ] {
             let path = root.path().join(file);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -72,10 +109,11 @@ mod tests {
         }
         let limits = |list: &str| {
             let groups = Cgroups { root: root.path().into(), list: list.into() };
-            (groups.cpu_quota(), groups.memory())
+            (groups.cpu_quota(), groups.free_memory(96))
         };
-        assert_eq!(limits("0::/pod/box\n"), (Some(2.5), Some(4096)));
-        assert_eq!(limits("3:memory:/a\n2:cpu,cpuacct:/docker/1\n"), (Some(3.0), Some(8192)));
+        assert_eq!(limits("0::/pod/box\n"), (Some(2.5), Some(4000)));
+        assert_eq!(limits("0::/full/box\n"), (None, Some(400)));
+        assert_eq!(limits("3:memory:/a\n2:cpu,cpuacct:/docker/1\n"), (Some(3.0), Some(1192)));
         assert_eq!(limits("0::/\n"), (None, None));
     }
 }

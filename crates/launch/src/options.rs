@@ -36,7 +36,8 @@ pub enum CommKind {
     /// shared memory among threads.
     #[default]
     Auto,
-    /// Shared memory between threads. GPUs' buffers pass through the host.
+    /// Shared memory between threads of this process, which runs alone whatever started it. GPUs'
+    /// buffers pass through the host.
     Shm,
     /// MPI between processes. GPUs' buffers pass through the host.
     Mpi,
@@ -71,7 +72,7 @@ pub struct LaunchOptions {
     pub comm: CommKind,
     /// The instruction set; by default the best that each rank has.
     pub isa: Option<Isa>,
-    /// The longest wait for another rank.
+    /// The longest wait for another rank while none makes [progress](crate::progress).
     pub timeout: Duration,
     /// Is told why, just before a missed deadline ends an MPI job: MPI cannot abandon a call and
     /// return an error. The default logs through `tracing`.
@@ -110,11 +111,22 @@ pub(crate) enum Transport {
 }
 
 impl LaunchOptions {
-    /// Long enough for one rank to read a large model from a slow disk while the others wait.
+    /// Long enough for a large job to start, and for a busy file server to answer.
     pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 
     /// The most ranks in one process, and the most threads in one rank.
     pub const MOST_THREADS: usize = 1024;
+
+    /// The launcher whose job this process joins. With [`CommKind::Shm`] there is none, since a
+    /// shell inside `srun --pty` has all the variables of a job.
+    pub fn launcher(&self) -> Option<Launcher> {
+        Launcher::detect().filter(|_| self.comm != CommKind::Shm)
+    }
+
+    /// Whether rank 0 will be in this process, which is then the one to read input and print.
+    pub fn holds_root(&self) -> bool {
+        self.launcher().is_none_or(|launcher| launcher.rank == 0)
+    }
 
     /// Fails if no machine could follow these options.
     pub fn check(&self) -> Result<(), LaunchError> {
@@ -130,7 +142,7 @@ impl LaunchOptions {
         if self.comm == CommKind::Nccl && self.device != DeviceKind::Cuda {
             return Err(LaunchError::NcclOnCpu);
         }
-        let launched = Launcher::detect().is_some_and(|launcher| launcher.has_peers());
+        let launched = self.launcher().is_some_and(|launcher| launcher.has_peers());
         if self.comm == CommKind::Mpi && self.ranks > Some(1) && !launched {
             return Err(LaunchError::MpiOnThreads);
         }
@@ -145,14 +157,13 @@ impl LaunchOptions {
             headspan_cuda::Cuda::count()?;
         }
         let ranks = self.ranks.unwrap_or(1);
-        let alone = |launcher, remedy| LaunchError::LauncherMismatch { launcher, size: 1, remedy };
         match (self.comm, launcher.filter(Launcher::has_peers)) {
-            (CommKind::Shm, Some(launcher)) => Err(alone(
-                launcher,
-                "--comm shm joins only the threads of one process; leave it out",
-            )),
             #[cfg(not(feature = "mpi"))]
-            (_, Some(launcher)) => Err(alone(launcher, crate::error::NO_MPI)),
+            (_, Some(launcher)) => {
+                let remedy = "this build has no MPI; make one with `--features mpi`, or give \
+                              `--comm shm` to run this process alone";
+                Err(LaunchError::LauncherMismatch { launcher, size: 1, remedy })
+            }
             #[cfg(not(feature = "mpi"))]
             (CommKind::Mpi, None) => Err(LaunchError::NoMpi),
             #[cfg(feature = "mpi")]

@@ -8,11 +8,11 @@ use std::time::Duration;
 use std::{fmt, thread};
 
 use headspan_comm::transport::Deadline;
-use headspan_comm::{Error as CommError, Solo};
+use headspan_comm::{Error as CommError, Solo, progress};
 use headspan_comm_shm::{Monitor, ShmComm};
 
 use crate::options::Transport;
-use crate::{HostComm, LaunchError, LaunchOptions, Launcher, Rank};
+use crate::{HostComm, LaunchError, LaunchOptions, Rank};
 
 /// As much as a main thread has, which MPI and NCCL expect.
 const STACK_BYTES: usize = 8 << 20;
@@ -66,15 +66,22 @@ impl<T: Send + 'static, E: From<LaunchError> + Send + 'static> Ranks<T, E> {
         job: impl Fn(Rank) -> Result<T, E> + Send + Sync + 'static,
     ) -> Result<Self, E> {
         options.check()?;
-        let launcher = Launcher::detect();
+        let launcher = options.launcher();
         let transport = options.transport(launcher)?;
         let (sender, events) = channel();
         let (outcomes, timeout) = (Vec::new(), options.timeout);
         let mut ranks = Self { events, outcomes, first: 0, size: 1, timeout, monitor: None };
         let shared = options.clone();
-        let job = Arc::new(move |comm| match (Rank::new(comm, &shared)?, &shared.profiler) {
-            (rank, Some(profiler)) => profiler.record(rank, &job),
-            (rank, None) => job(rank),
+        let job = Arc::new(move |comm: HostComm| {
+            comm.share_progress().map_err(LaunchError::from)?;
+            let rank = Rank::new(comm, &shared)?;
+            // A thread that waits for a GPU spins, even if the GPU has hung.
+            let counts_cpu_time = rank.gpu.is_none();
+            let run = || match &shared.profiler {
+                Some(profiler) => profiler.record(rank, &job),
+                None => job(rank),
+            };
+            if counts_cpu_time { progress::at_work(run) } else { run() }
         });
         match transport {
             Transport::Solo => {
@@ -101,7 +108,7 @@ impl<T: Send + 'static, E: From<LaunchError> + Send + 'static> Ranks<T, E> {
     fn enter_mpi(
         mut self,
         options: &LaunchOptions,
-        launcher: Option<Launcher>,
+        launcher: Option<crate::Launcher>,
         sender: Sender<Event<T, E>>,
         job: impl FnOnce(HostComm) -> Result<T, E> + Send + 'static,
     ) -> Result<Self, E> {
@@ -182,15 +189,18 @@ impl<T: Send + 'static, E: From<LaunchError> + Send + 'static> Ranks<T, E> {
 
     /// Waits until all threads have ended, or until the rest are not worth waiting for.
     fn wait(&mut self) {
-        let (mut limit, mut deadline) = (None, None);
+        let (mut limit, mut deadline, mut progress) = (None, None, None);
         while self.outcomes.iter().any(Option::is_none) {
             match self.events.recv_timeout(TICK) {
                 Ok(Event::Ended(index, outcome)) => self.outcomes[index] = Some(outcome),
                 Err(RecvTimeoutError::Disconnected) => return,
                 _ => {}
             }
-            if limit != self.patience() {
-                limit = self.patience();
+            // Only a job that may still succeed is worth more time.
+            let monitor = self.monitor.as_ref().filter(|_| limit.is_some() && !self.has_failed());
+            let latest = monitor.map(Monitor::progress);
+            if limit != self.patience() || latest != progress {
+                (limit, progress) = (self.patience(), latest);
                 deadline = limit.map(Deadline::after);
             }
             if deadline.as_mut().is_some_and(|deadline| deadline.waited().is_none()) {
@@ -201,14 +211,17 @@ impl<T: Send + 'static, E: From<LaunchError> + Send + 'static> Ranks<T, E> {
 
     /// How long to wait for the threads that are still running, given those that have ended.
     fn patience(&self) -> Option<Duration> {
-        let mut ended = self.outcomes.iter().flatten();
-        if ended.all(|outcome| matches!(outcome, Outcome::Finished(_))) {
+        if !self.has_failed() {
             // Rank 0 may have much to do on its own, such as writing the results.
             return self.outcomes[0].as_ref().map(|_| self.timeout);
         }
         // The culprit has left the communicator, so its error is on the way.
         let awaits_culprit = self.culprit().is_some_and(|rank| self.outcomes[rank].is_none());
         Some(if awaits_culprit { self.timeout.max(GRACE) } else { GRACE })
+    }
+
+    fn has_failed(&self) -> bool {
+        self.outcomes.iter().flatten().any(|outcome| !matches!(outcome, Outcome::Finished(_)))
     }
 
     /// The rank whose leaving made its peers fail.
@@ -298,6 +311,23 @@ mod tests {
         });
         assert!(before_a_call.unwrap_err().ends_with("waiting for rank 1"));
         assert!(at_the_end.join().unwrap().unwrap_err().starts_with("rank 1 was still running"));
+    }
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn a_slow_rank_is_waited_for_in_a_call_and_at_the_end() {
+        const BRIEF: Duration = Duration::from_millis(600);
+        fn compute(comm: &HostComm) {
+            let start = std::time::Instant::now();
+            while comm.rank() == 1 && start.elapsed() < 2 * BRIEF {}
+        }
+        let outcome = run(BRIEF, |comm| {
+            compute(comm);
+            comm.barrier()?;
+            compute(comm);
+            Ok(())
+        });
+        assert_eq!(outcome, Ok(Some(0)));
     }
 
     #[test]

@@ -16,7 +16,7 @@ mod case;
 mod reference;
 mod share;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use headspan_attention::{Attention, Order, Output, Problem, Storage};
@@ -25,7 +25,7 @@ pub use headspan_attention_cpu::Algorithm;
 use headspan_attention_cpu::CpuAttention;
 use headspan_attention_cuda::CudaAttention;
 pub use headspan_attention_cuda::Rung;
-use headspan_comm::Comm;
+use headspan_comm::{Comm, progress};
 use headspan_cuda::Stopwatch;
 use headspan_parallel::{Call, Partition, Split, SplitAttention};
 use headspan_simd::Isa;
@@ -34,7 +34,7 @@ use headspan_tensor::{Device, Element};
 pub use self::case::{Case, Data, Precision, Shape};
 use self::case::{Typed, with_types};
 use headspan_launch::{
-    DeviceKind, Gpu, LaunchError, LaunchOptions, Launcher, Rank, Ranks, agree, check_memory,
+    DeviceKind, Gpu, LaunchError, LaunchOptions, Rank, Ranks, agree, check_memory,
 };
 use headspan_launch::{auto, profile};
 
@@ -129,17 +129,29 @@ pub struct Outcome {
     pub gpu: Option<String>,
 }
 
-/// Whether rank 0 will be in this process, which is then the one to read the input.
-pub fn holds_root() -> bool {
-    Launcher::detect().is_none_or(|launcher| launcher.rank == 0)
-}
-
-/// Starts the ranks and computes `case`. Only the process that [holds the root](holds_root) needs
+/// Starts the ranks and computes `case`. Only the process that [holds the root](LaunchOptions::holds_root) needs
 /// to give it, and only that process gets the outcome.
 pub fn attend(options: &AttendOptions, case: Option<Arc<Case>>) -> Result<Option<Outcome>> {
+    attend_later(options, || case.ok_or(AttendError::NoInput))
+}
+
+/// Like [`attend`], but calls `make` for the case once the ranks have met, and only in the process
+/// of rank 0. However long it takes, the other processes do not give up on this one.
+pub fn attend_later<E: From<AttendError>>(
+    options: &AttendOptions,
+    make: impl FnOnce() -> Result<Arc<Case>, E>,
+) -> Result<Option<Outcome>, E> {
     options.check()?;
-    let shared = options.clone();
-    Ranks::run(&options.launch, move |rank| run_rank(rank, &shared, case.as_deref()))
+    let slot = Arc::new(OnceLock::<Option<Arc<Case>>>::new());
+    let (shared, awaited) = (options.clone(), Arc::clone(&slot));
+    let ranks = Ranks::start(&options.launch, move |rank| {
+        let case = progress::excused(|| awaited.wait());
+        run_rank(rank, &shared, case.as_deref())
+    })?;
+    let case = ranks.holds_root().then(make).transpose();
+    slot.get_or_init(|| case.as_ref().ok().cloned().flatten());
+    let outcome = ranks.join();
+    Ok(case.map(|_| outcome)??)
 }
 
 fn run_rank(rank: Rank, options: &AttendOptions, case: Option<&Case>) -> Result<Outcome> {

@@ -8,7 +8,7 @@ use headspan_tensor::Device;
 use serde::{Deserialize, Serialize};
 
 use headspan_launch::{
-    Cores, LaunchError, LaunchOptions, Launcher, Rank, Ranks, agree, all_gather_values, host_name,
+    Cores, LaunchError, LaunchOptions, Rank, Ranks, agree, all_gather_values, host_name,
 };
 
 /// The length of the trial all-reduce: past every transport's limit for small messages.
@@ -124,13 +124,13 @@ pub fn mpi_library() -> Option<String> {
 
 /// Starts ranks and examines them. Only the process of rank 0 gets the result.
 pub fn diagnose(options: &LaunchOptions) -> Result<Option<Diagnosis>, LaunchError> {
-    let isa_was_chosen = options.isa.is_some();
+    let (isa_was_chosen, launcher) = (options.isa.is_some(), options.launcher());
     Ranks::run(options, move |rank| {
         agree(&rank.comm, &[("the command", "doctor".into())])?;
         let ranks = all_gather_values(&rank.comm, &examine(&rank)?)?;
         Ok(Diagnosis {
             comm: rank.transport(),
-            launcher: Launcher::detect().map(|launcher| launcher.name),
+            launcher: launcher.map(|launcher| launcher.name),
             mpi: mpi_library(),
             nvidia: Nvidia::find(),
             elements: TRIAL_LEN,

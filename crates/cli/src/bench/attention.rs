@@ -3,9 +3,9 @@
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
-use headspan_tools::attend::{Case, Precision, Shape, attend, holds_root};
+use headspan_tools::attend::{Case, Precision, Shape, attend_later};
 use serde_json::json;
 
 use crate::attend::AttentionArgs;
@@ -117,15 +117,13 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let mut options = args.attention.options()?;
     options.runs = args.iters.get();
     options.warm_up = options.runs.div_ceil(ITERS_PER_WARM_UP);
-    if !holds_root() {
-        return Ok(attend(&options, None).map(drop)?);
-    }
-    memory::ensure_room_for_case(shape, args.shape.dtype.size())?;
-    let case = Arc::new(
-        Case::random(shape, args.shape.precision(), args.seed)?.with_mask(args.attention.mask()),
-    );
-    let outcome =
-        attend(&options, Some(Arc::clone(&case)))?.context("rank 0 is in another process")?;
+    let mut made = None;
+    let outcome = attend_later(&options, || -> Result<_> {
+        memory::ensure_room_for_case(shape, args.shape.dtype.size())?;
+        let case = Case::random(shape, args.shape.precision(), args.seed)?;
+        Ok(Arc::clone(made.insert(Arc::new(case.with_mask(args.attention.mask())))))
+    })?;
+    let Some((outcome, case)) = outcome.zip(made) else { return Ok(()) };
 
     let gflops = case.operations() / outcome.seconds / 1e9;
     let (error, tolerance) = (case.sampled_error(&outcome.values)?, args.attention.tolerance);

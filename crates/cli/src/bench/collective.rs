@@ -64,7 +64,7 @@ fn measure(rank: &Rank, mut sweep: Sweep, json: bool) -> Result<Summary> {
 
 /// Cuts the largest size to a third of a rank's memory: two buffers, and the transport's own.
 fn fit_in_memory(Rank { comm, gpu, .. }: &Rank, sweep: &mut Sweep) -> Result<()> {
-    let available = launch::available_memory().unwrap_or(u64::MAX);
+    let available = launch::node_memory(comm).unwrap_or(u64::MAX);
     let on_host = available / comm.local_size() as u64;
     let room = match gpu {
         Some(gpu) if matches!(gpu.comm, GpuComm::Nccl(_)) => gpu.memory_share()? as u64,

@@ -10,7 +10,7 @@ use headspan_tensor::Cpu;
 use super::budget::Room;
 use super::options::Automatic;
 use super::{EngineOptions, KvCache, Result, Setup};
-use crate::launch::{DeviceKind, HostComm, LaunchError, Rank, all_gather_text, available_memory};
+use crate::launch::{DeviceKind, HostComm, LaunchError, Rank, all_gather_text, node_memory};
 use crate::plan;
 
 /// A rank of a model on the CPU, before it has any weights.
@@ -54,7 +54,7 @@ impl CpuBackend {
             let bytes = weight_bytes(checkpoint, grid.partition(), holder, &ops)?;
             needed = needed.saturating_add(bytes as u64);
         }
-        let (node, available) = (comm.node_of(comm.rank()), available_memory().unwrap_or(u64::MAX));
+        let (node, available) = (comm.node_of(comm.rank()), node_memory(comm).unwrap_or(u64::MAX));
         let room = Room::after_weights(DeviceKind::Cpu, node, needed, available)
             .map_err(|error| error.advised(checkpoint))?;
         Ok(Self { grid, ops, attention, setup, room })

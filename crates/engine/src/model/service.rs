@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use headspan_attention::Attention;
-use headspan_comm::{Comm, Op};
+use headspan_comm::{Comm, Op, progress};
 use headspan_ops::Ops;
 use headspan_parallel::Partition;
 use headspan_qwen3::{Checkpoint, Input, Model, Values};
@@ -35,7 +35,7 @@ pub(super) struct Line {
 impl Line {
     fn answer(&self, answer: Answer) {
         // A caller that has gone is noticed at the next order.
-        drop(self.answers.send(answer));
+        drop(progress::excused(|| self.answers.send(answer)));
     }
 }
 
@@ -99,7 +99,7 @@ impl Service {
         if let Some(gpu) = &rank.gpu {
             let backend = together(comm, CudaBackend::new(&rank, gpu, &self.options, checkpoint))?;
             let (setup, room) = (backend.setup.clone(), backend.room);
-            let mut model = together(comm, backend.load(checkpoint))?;
+            let mut model = together(comm, progress::at_work(|| backend.load(checkpoint)))?;
             announce(setup, room, model.grid().partition())?;
             return Ok(self.obey(&mut model, comm, line, &|| gpu.memory_in_use())?);
         }

@@ -1,6 +1,7 @@
 //! The flags and variables of nccl-tests.
 
 use std::env;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -9,7 +10,7 @@ use headspan_comm::Op;
 use headspan_tensor::DType;
 use headspan_tools::collective_bench::{Collective, Step, Sweep, Timing};
 
-use crate::compute::ComputeArgs;
+use crate::compute::{self, ComputeArgs};
 use crate::{exit, size};
 
 pub(super) const TYPES: [(&str, DType); 10] = [
@@ -61,14 +62,15 @@ Examples:
   headspan bench collective all_reduce --ranks 2 -b 8 -e 16M -f 2
   mpirun -np 4 headspan bench collective all_gather -b 1K -e 64M -f 4 -d bfloat16
 
-With NCCL_TESTS_MIN_BW set, the run fails if the average bus bandwidth is below 0.9 times that.";
+With NCCL_TESTS_MIN_BW set, the run fails if the average bus bandwidth is below 0.9 times that.
+-T 0 sets no deadline. The types f8e4m3 and f8e5m2 and the reduction mulsum of nccl-tests are not taken.";
 
 #[derive(Args, Debug)]
 #[command(
     after_help = EXAMPLES,
     args_override_self = true,
     args = REFUSED.map(refused),
-    mut_arg("timeout", |timeout| timeout.short('T')),
+    mut_arg("timeout", |timeout| timeout.short('T').value_parser(seconds_or_none)),
 )]
 pub(crate) struct CollectiveArgs {
     /// The operation to measure
@@ -220,6 +222,11 @@ fn refused((short, long): (char, &'static str)) -> Arg {
     };
     let flag = Arg::new(long).short(short).long(long).hide(true);
     flag.num_args(0..=1).default_missing_value("").value_parser(refuse)
+}
+
+/// In nccl-tests, zero turns the deadline off.
+fn seconds_or_none(text: &str) -> Result<Duration, &'static str> {
+    if text.parse() == Ok(0.0) { Ok(Duration::MAX) } else { compute::seconds(text) }
 }
 
 fn root(text: &str) -> Result<Option<usize>, &'static str> {
