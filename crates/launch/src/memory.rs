@@ -1,6 +1,6 @@
 //! How much memory this process may take, and how much it has taken.
 
-use std::{fs, mem};
+use std::fs;
 
 use crate::limits::Cgroups;
 use crate::{Comm, HostComm};
@@ -45,18 +45,26 @@ pub fn check_memory(needed: usize) -> headspan_tensor::Result<()> {
     }
 }
 
-/// The most that this process has had resident, in bytes.
+/// The most that this process has had resident, in bytes, or 0 where the system does not tell.
 pub fn peak_memory() -> u64 {
     // `getrusage` also counts what the parent held before `exec`, so Linux's own figure comes first.
-    bytes_in("/proc/self/status", "VmHWM:").unwrap_or_else(|| {
-        // SAFETY: zeros are a valid `rusage`, which the call fills.
-        let usage = unsafe {
-            let mut usage: libc::rusage = mem::zeroed();
-            libc::getrusage(libc::RUSAGE_SELF, &mut usage);
-            usage
-        };
-        usage.ru_maxrss as u64 * if cfg!(target_os = "macos") { 1 } else { 1024 }
-    })
+    bytes_in("/proc/self/status", "VmHWM:").unwrap_or_else(most_resident)
+}
+
+#[cfg(unix)]
+fn most_resident() -> u64 {
+    // SAFETY: zeros are a valid `rusage`, which the call fills.
+    let usage = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_SELF, &mut usage);
+        usage
+    };
+    usage.ru_maxrss as u64 * if cfg!(target_os = "macos") { 1 } else { 1024 }
+}
+
+#[cfg(not(unix))]
+fn most_resident() -> u64 {
+    0
 }
 
 /// Reads a line such as `VmHWM:  1024 kB`.

@@ -1,5 +1,3 @@
-use std::ffi::CStr;
-
 use headspan_comm::Comm;
 use headspan_simd::Isa;
 use headspan_tensor::Cpu;
@@ -68,11 +66,18 @@ fn choose_isa(comm: &HostComm, asked: Option<Isa>) -> Result<Isa, LaunchError> {
 }
 
 /// The name of this host, for people to read: it does not tell nodes apart.
+#[cfg(unix)]
 pub fn host_name() -> String {
     let mut name = [0_u8; 256];
     // SAFETY: the buffer is longer than the length given, so it also ends in a zero.
     unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len() - 1) };
-    CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned()
+    std::ffi::CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// The name of this host, for people to read: it does not tell nodes apart.
+#[cfg(not(unix))]
+pub fn host_name() -> String {
+    std::env::var("COMPUTERNAME").unwrap_or_default()
 }
 
 /// The CPU's name where Linux gives one, or else the host's.
