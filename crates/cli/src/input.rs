@@ -7,7 +7,7 @@ use std::path::Path;
 use std::{fmt, vec};
 
 use anyhow::{Context, Result, bail, ensure};
-use encoding_rs::{Encoding, UTF_8};
+use encoding_rs::{Decoder, Encoding, UTF_8};
 
 /// Millions of tokens. Tokenizing takes many times a text's size in memory.
 pub(crate) const MAX_PROMPT_BYTES: usize = 16 << 20;
@@ -81,6 +81,50 @@ impl<R: BufRead> Iterator for Lines<R> {
     }
 }
 
+/// A text a piece at a time, decoded as [`read_text`] decodes.
+pub(crate) struct Pieces<R> {
+    source: R,
+    max_bytes: usize,
+    /// `None` at the end.
+    decoder: Option<Decoder>,
+    bytes: u64,
+    line: usize,
+    /// Whether the last piece ended in a carriage return, which a line feed may follow.
+    is_after_return: bool,
+}
+
+impl<R: Read> Pieces<R> {
+    const BYTES: usize = 16 << 10;
+
+    pub(crate) fn new(source: R, max_bytes: usize) -> Self {
+        let decoder = Some(UTF_8.new_decoder());
+        Self { source, max_bytes, decoder, bytes: 0, line: 1, is_after_return: false }
+    }
+
+    /// How much of the source has been read.
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub(crate) fn next_piece(&mut self) -> Result<Option<String>> {
+        let Some(mut decoder) = self.decoder.take() else { return Ok(None) };
+        let mut bytes = Vec::new();
+        self.bytes += (&mut self.source).take(Self::BYTES as u64).read_to_end(&mut bytes)? as u64;
+        ensure_within(self.bytes, self.max_bytes)?;
+        let room = decoder.max_utf8_buffer_length(bytes.len()).unwrap_or(4 * Self::BYTES);
+        let (mut text, is_last) = (String::with_capacity(room), bytes.len() < Self::BYTES);
+        let (_, _, malformed) = decoder.decode_to_string(&bytes, &mut text, is_last);
+        let was_after_return = std::mem::replace(&mut self.is_after_return, text.ends_with('\r'));
+        if was_after_return && text.starts_with('\n') {
+            text.remove(0);
+        }
+        let text = clean(text, malformed, decoder.encoding(), self.line)?;
+        self.line += text.matches('\n').count();
+        self.decoder = (!is_last).then_some(decoder);
+        Ok(Some(text))
+    }
+}
+
 fn read(source: impl Read, max_bytes: usize) -> Result<String> {
     let mut bytes = Vec::new();
     source.take(max_bytes as u64 + 1).read_to_end(&mut bytes)?;
@@ -95,7 +139,16 @@ pub(crate) fn ensure_within(len: u64, max_bytes: usize) -> Result<()> {
 
 fn decode(bytes: &[u8], first_line: usize) -> Result<String> {
     let (text, encoding, malformed) = UTF_8.decode(bytes);
-    let mut text = text.into_owned();
+    clean(text.into_owned(), malformed, encoding, first_line)
+}
+
+/// Gives decoded text its line ends, unless it was `malformed`.
+fn clean(
+    mut text: String,
+    malformed: bool,
+    encoding: &'static Encoding,
+    first_line: usize,
+) -> Result<String> {
     if text.contains('\r') {
         text = text.replace("\r\n", "\n");
         text = text.replace('\r', "\n");
@@ -125,6 +178,19 @@ mod tests {
             for bytes in [saved.into_bytes(), marked.into_bytes(), little, big] {
                 assert_eq!(decode(&bytes, 1).unwrap(), clean);
                 assert!(Lines::new(&bytes[..]).map(Result::unwrap).eq(clean.lines()));
+            }
+        }
+    }
+
+    #[test]
+    fn pieces_join_to_the_whole_wherever_they_are_cut() {
+        for shift in 0..6 {
+            let saved = format!("\u{feff}{}{}", "a".repeat(shift), "🌍\r\n".repeat(6000));
+            let wide: Vec<_> = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
+            for bytes in [saved.as_bytes(), &wide] {
+                let mut pieces = Pieces::new(bytes, MAX_PROMPT_BYTES);
+                let joined: String = std::iter::from_fn(|| pieces.next_piece().unwrap()).collect();
+                assert!(joined == decode(bytes, 1).unwrap());
             }
         }
     }

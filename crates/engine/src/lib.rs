@@ -19,7 +19,7 @@ pub use headspan_tools::{attend, collective_bench, doctor};
 #[doc(hidden)]
 pub use model::Timing;
 pub use model::{
-    Engine, EngineOptions, Error, Generation, Job, KvCache, ModelSource, Result, Setup,
+    Engine, EngineOptions, Error, Generation, Job, KvCache, ModelSource, Perplexity, Result, Setup,
     SharedEngine, Ticket,
 };
 

@@ -5,7 +5,7 @@
 use std::time::{Duration, Instant};
 
 use headspan_comm::Comm;
-use headspan_launch::{Rank, all_gather_values, available_memory, processor_name};
+use headspan_launch::{Rank, all_gather_values, node_memory, processor_name};
 use headspan_ops::{CpuOps, Matrix, Ops, WeightFormat};
 use headspan_parallel::Shares;
 use headspan_tensor::DType;
@@ -45,7 +45,7 @@ pub(crate) fn measure(rank: &Rank, model_bytes: f64) -> Result<Shares> {
 
 /// The largest part of the model that each rank can hold.
 fn memory_limits(Rank { comm, .. }: &Rank, model_bytes: f64) -> Result<Vec<f64>> {
-    let free = available_memory().unwrap_or(u64::MAX) / comm.local_size() as u64;
+    let free = node_memory(comm).unwrap_or(u64::MAX) / comm.local_size() as u64;
     let limit = |free: u64| free as f64 * WEIGHT_FRACTION / model_bytes;
     Ok(all_gather_values(comm, &free)?.into_iter().map(limit).collect())
 }

@@ -39,4 +39,4 @@ pub use sampling::Sampling;
 pub use scheduler::{RequestId, Scheduler, Statistics, Update};
 pub use speculation::Speculation;
 pub use template::ChatTemplate;
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Encoder, Tokenizer};

@@ -1,6 +1,7 @@
 //! Between text and token ids.
 
 mod bytes;
+mod encoder;
 mod ends;
 mod escape;
 mod gguf;
@@ -19,6 +20,7 @@ use self::ends::Ends;
 use self::settings::Declared;
 pub(crate) use self::settings::Settings;
 use crate::{Error, read};
+pub use encoder::Encoder;
 pub(crate) use escape::ESCAPE;
 pub(crate) use transcript::Transcript;
 

@@ -32,6 +32,6 @@ pub use self::ranks::Ranks;
 pub use self::{
     agree::{agree, all_gather_text, all_gather_values},
     cores::Cores,
-    rank::{host_name, processor_name},
     memory::{available_memory, check_memory, node_memory, peak_memory},
+    rank::{host_name, processor_name},
 };

@@ -129,8 +129,9 @@ pub struct Outcome {
     pub gpu: Option<String>,
 }
 
-/// Starts the ranks and computes `case`. Only the process that [holds the root](LaunchOptions::holds_root) needs
-/// to give it, and only that process gets the outcome.
+/// Starts the ranks and computes `case`. Only the process that
+/// [holds the root](LaunchOptions::holds_root) needs to give it,
+/// and only that process gets the outcome.
 pub fn attend(options: &AttendOptions, case: Option<Arc<Case>>) -> Result<Option<Outcome>> {
     attend_later(options, || case.ok_or(AttendError::NoInput))
 }

@@ -126,8 +126,6 @@ fn lines_are_edited_pasted_and_remembered() {
 
     let mut chat = Session::start(chat.end(), "--json --max-tokens 1");
     assert_eq!(chat.prompt_after("\x1b[A\r"), "why\nso;");
-    let long = "0123456789".repeat(500);
-    assert_eq!(chat.prompt_after(format!("/reset\r{}", pasted(&long))), long + ";");
     chat.end();
 }
 
@@ -147,7 +145,8 @@ fn a_full_context_loses_its_oldest_turns_but_not_to_a_message_that_never_fits() 
     let mut chat = Session::start(talking_model(), "--json --max-tokens 1 --context 20");
     chat.prompt_after("first\r");
     chat.prompt_after("second\r");
-    chat.press("far too long a message for that\r", "the message is refused");
+    // The count shows that the line came whole.
+    chat.press(pasted(&"0123456789".repeat(1000)), "refused: the prompt has 10001 tokens");
     assert_eq!(chat.prompt_after("3\r"), "first;second;3;");
     assert_eq!(chat.prompt_after("the fourth\r"), "3;the fourth;");
     chat.end();

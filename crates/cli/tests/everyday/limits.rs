@@ -35,10 +35,14 @@ fn a_model_beyond_a_ulimit_is_refused_before_it_loads() {
 #[test]
 #[cfg(target_os = "linux")]
 fn an_allocation_that_nobody_counted_is_no_abort() {
+    let list = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&list, "- a\n".repeat(1_500_000)).unwrap();
     let output = Command::new("sh")
-        .args(["-c", "ulimit -d 40000; exec \"$0\" gke verify /dev/zero", HEADSPAN])
+        .args(["-c", "ulimit -d 40000; exec \"$0\" gke check \"$1\"", HEADSPAN])
+        .arg(list.path())
+        .env_remove("RUST_BACKTRACE")
         .output();
-    assert_refused(&output.unwrap(), "out of memory");
+    assert_refused(&output.unwrap(), "out of memory: raise the limit");
 }
 
 #[test]

@@ -127,29 +127,6 @@ impl Engine {
         outcome.and(model.truncate(0, 0).map_err(E::from))
     }
 
-    /// The exponential of the mean surprise of every token but the first. A long text is cut into
-    /// windows of the context's length, which each start afresh. `progress` gets the tokens done.
-    pub fn perplexity(&mut self, tokens: &[u32], mut progress: impl FnMut(usize)) -> Result<f64> {
-        let limits = self.limits();
-        if tokens.len() < 2 {
-            return Err(Error::TooShort(tokens.len()));
-        }
-        Limits { context: usize::MAX, ..limits }.check(tokens)?;
-        let (mut total, mut scored) = (0.0, 0);
-        for window in tokens[..tokens.len() - 1].chunks(limits.context) {
-            self.logits::<Error>(window, None, |rows| {
-                for row in rows.chunks(limits.vocabulary) {
-                    scored += 1;
-                    total += surprise(row, tokens[scored]);
-                }
-                progress(scored);
-                Ok(())
-            })?;
-        }
-        let mean = Some(total / scored as f64).filter(|mean| mean.is_finite());
-        Ok(mean.ok_or(TextError::NotFinite)?.exp())
-    }
-
     /// Times `batch` seeded random prompts of `prompt` tokens, and then `decode` greedy steps.
     #[doc(hidden)]
     pub fn time(&mut self, batch: usize, prompt: usize, decode: usize) -> Result<Timing> {
@@ -202,11 +179,4 @@ impl Engine {
     pub fn close(mut self) -> Result<()> {
         self.generator.clear()?.end()
     }
-}
-
-/// The negative logarithm of the probability that `logits` give `token`.
-fn surprise(logits: &[f32], token: u32) -> f64 {
-    let max = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    let sum: f64 = logits.iter().map(|logit| f64::from((logit - max).exp())).sum();
-    sum.ln() - f64::from(logits[token as usize] - max)
 }

@@ -1,8 +1,5 @@
 //! Where the Jinja of `transformers` differs from MiniJinja.
 
-use std::ffi::CString;
-use std::{mem, ptr};
-
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::ValueKind;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
@@ -39,6 +36,7 @@ pub(super) fn environment(fuel: u64) -> Result<Environment<'static>, Error> {
     jinja.add_function("raise_exception", |message: &str| -> Result<(), Error> {
         Err(Error::new(ErrorKind::InvalidOperation, message.to_owned()))
     });
+    #[cfg(unix)]
     jinja.add_function("strftime_now", strftime_now);
     jinja.add_filter("tojson", to_json);
     jinja.add_filter("string", to_string);
@@ -78,7 +76,11 @@ fn to_string(state: &State, value: &Value) -> Result<String, Error> {
 }
 
 /// The local time, which Llama 3 puts in its system message.
+#[cfg(unix)]
 fn strftime_now(format: &str) -> String {
+    use std::ffi::CString;
+    use std::{mem, ptr};
+
     let format = CString::new(format).unwrap_or_default();
     let mut text = [0u8; 256];
     // SAFETY: zeros are a valid `tm`, and each pointer is to a live value of the stated size.

@@ -2,6 +2,7 @@
 
 mod chat;
 mod declared;
+mod encoder;
 mod files;
 mod formats;
 mod generation;
