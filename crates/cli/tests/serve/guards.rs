@@ -47,7 +47,7 @@ fn a_wrong_or_lacking_field_is_refused_by_name() {
     }
     server.answer(
         CHAT,
-        &chat(json!({"modalities": ["text"], "length_penalty": 1.0, "bad_words": []})),
+        &chat(json!({"modalities": ["text"], "length_penalty": 1.0, "n": 1.0, "bad_words": []})),
     );
 
     let unique = schema(json!({"type": "array", "uniqueItems": true}));

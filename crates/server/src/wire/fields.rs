@@ -39,7 +39,7 @@ impl Fields {
     }
 
     pub(crate) fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
-        let value = self.remove(name).map(serde_json::from_value).transpose();
+        let value = self.remove(name).map(whole_number).map(serde_json::from_value).transpose();
         value.map_err(|error| self.wrong(name, format!("is wrong: {error}")))
     }
 
@@ -118,4 +118,11 @@ impl Fields {
         }
         Ok(())
     }
+}
+
+/// Makes an integer of a number such as `3.0`, which is how pandas writes a column that has gaps.
+fn whole_number(value: Value) -> Value {
+    const EXACT: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
+    let whole = value.as_f64().filter(|number| number.fract() == 0.0 && number.abs() < EXACT);
+    whole.map_or(value, |number| (number as i64).into())
 }
