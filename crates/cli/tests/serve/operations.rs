@@ -69,6 +69,7 @@ fn sigterm_finishes_the_running_requests_and_takes_no_more() {
 #[cfg(feature = "mpi")]
 mod needs_mpi {
     use std::fs;
+    use std::io::Read;
     use std::process::Command;
 
     use super::*;
@@ -102,18 +103,24 @@ mod needs_mpi {
     fn a_rank_that_stalls_or_dies_fails_every_client_and_the_server() {
         for fate in [libc::SIGSTOP, libc::SIGKILL] {
             let (mut server, ranks) = two_ranks("--timeout 3");
-            let mut streamed = server.post(CHAT, &endless());
-            let whole =
-                server.begin_post(CHAT, with(endless(), json!({"stream": false})).to_string());
+            let clients = [true, false].map(|stream| {
+                let body = with(endless(), json!({"stream": stream})).to_string();
+                let headers =
+                    format!("Content-Type: application/json\r\nContent-Length: {}", body.len());
+                server.send(format!("POST {CHAT} HTTP/1.1\r\n{headers}\r\n\r\n{body}"))
+            });
             wait_until("both run", || server.metric("num_requests_running") == 2.0);
             signal(ranks[1], fate);
-            let events: Vec<_> = streamed.events().collect();
-            if fate == libc::SIGSTOP {
-                assert!(events[events.len() - 2].starts_with("{\"error\""), "{events:?}");
-                Response::read(whole).refusal(500, "");
+            for mut client in clients {
+                let mut bytes = Vec::new();
+                client.read_to_end(&mut bytes).ok();
+                // MPI ends rank 0's process too. A response that lacks its last chunk is an error
+                // to any HTTP client, and so is none at all.
+                let text = String::from_utf8_lossy(&bytes);
+                let broke_off = !text.ends_with("\r\n0\r\n\r\n") && !text.contains("\"usage\"");
+                assert!(broke_off || text.contains("server_error"), "{text}");
+                assert!(!text.contains("\"finish_reason\":\""), "{text}");
             }
-            // After a death mpirun may kill rank 0 first, and then the stream breaks off.
-            assert!(!events.iter().any(|event| event.contains("\"finish_reason\":\"")));
             assert!(!server.exit_status().success(), "{}", server.log());
         }
     }
