@@ -63,7 +63,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
             None => args.reply.style(engine),
         };
         let generation = engine.generate(&prompts, &options)?;
-        reply::print_choices(generation, style, args.choices.into()).map(drop)
+        reply::print(generation, style, args.choices.into())
     })
 }
 

@@ -146,17 +146,8 @@ fn logit_bias(text: &str) -> Result<(u32, f32), String> {
 }
 
 /// Prints a batch's replies in the order of their prompts: the first unfinished one as it comes,
-/// and the others when their turn comes. Gives the last.
-pub(super) fn print(generation: Generation<'_>, style: Style) -> Result<Option<Reply>> {
-    print_choices(generation, style, 1)
-}
-
-/// Like [`print`], for prompts that each have several `choices`.
-pub(super) fn print_choices(
-    generation: Generation<'_>,
-    style: Style,
-    choices: usize,
-) -> Result<Option<Reply>> {
+/// and the others when their turn comes. Each prompt has so many `choices`.
+pub(super) fn print(generation: Generation<'_>, style: Style, choices: usize) -> Result<()> {
     #[derive(Default)]
     struct Backlog {
         unprinted: String,
@@ -164,7 +155,7 @@ pub(super) fn print_choices(
         reply: Option<Reply>,
     }
 
-    let (mut backlogs, mut printed, mut last) = (VecDeque::<Backlog>::new(), 0, None);
+    let (mut backlogs, mut printed) = (VecDeque::<Backlog>::new(), 0);
     for event in generation {
         let event = event?;
         let (Event::Token { choice, .. } | Event::Done { choice, .. }) = event else { continue };
@@ -189,10 +180,10 @@ pub(super) fn print_choices(
             let Some(reply) = first.reply.take() else { break };
             finish(&reply, style, printed / choices, printed % choices)?;
             backlogs.pop_front();
-            (printed, last) = (printed + 1, Some(reply));
+            printed += 1;
         }
     }
-    Ok(last)
+    Ok(())
 }
 
 pub(super) fn finish(reply: &Reply, style: Style, index: usize, choice: usize) -> Result<()> {
