@@ -43,7 +43,7 @@ def scaled_dot_product_attention(
 
     In particular, `is_causal` shows the first query only the first key.
     """
-    if dropout_p == 0.0 and not (is_causal and attn_mask is not None):
+    if dropout_p == 0.0 and not (is_causal and attn_mask is not None) and not _is_watched():
         settings = _settings(is_causal, scale)
         result = _attend(query, key, value, attn_mask, settings, grouped=enable_gqa)
         if result is not None:
@@ -102,7 +102,7 @@ def _attend(
     With `tokens_first`, the result is `[..., tokens, heads, dim]`.
     """
     dtype = query.dtype
-    if _is_watched() or not query.is_cpu or dtype not in _FLOATS:
+    if not query.is_cpu or dtype not in _FLOATS:
         return None
     if key.dtype is not dtype or value.dtype is not dtype:
         return None
@@ -150,7 +150,7 @@ def _transformers_attention(
         if more.get(name) is not None:
             raise ValueError(f"Headspan cannot apply this model's `{name}`: use `eager` attention")
     bias, softcap = more.get("position_bias"), more.get("softcap")
-    if dropout == 0.0 and not more.get("output_attentions"):
+    if dropout == 0.0 and not more.get("output_attentions") and not _is_watched():
         # `transformers` leaves a causal mask out where the diagonal alone does its work.
         is_decoder = getattr(module, "is_causal", True) if is_causal is None else is_causal
         causal = is_decoder and attention_mask is None and query.shape[2] > 1
