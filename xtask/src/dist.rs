@@ -32,6 +32,9 @@ pub(crate) struct Args {
     /// Use the dev profile, which builds sooner and is no good for timing
     #[arg(long)]
     debug: bool,
+    /// Leave MPI out even if it is here, for a host that has none
+    #[arg(long)]
+    no_mpi: bool,
 }
 
 pub(crate) fn run(tools: &Tools, args: &Args) -> Result<()> {
@@ -53,22 +56,28 @@ pub(crate) fn run(tools: &Tools, args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Cargo's reports of what it built: the command, and the tests of each crate that has GPU tests.
+/// Cargo's reports of what it built: the command, and the test programs that have GPU tests.
 fn build(tools: &Tools, args: &Args) -> Result<Vec<Value>> {
-    let mut build = tools.cargo("build --bins --tests --message-format json-render-diagnostics");
+    let mut build = tools.cargo("build --bin headspan --message-format json-render-diagnostics");
     build.args(["--manifest-path", &format!("{LINK}/Cargo.toml")]);
-    build.args(["--target-dir", &format!("{LINK}/target"), "--package", "headspan"]);
-    for folder in entries(&root().join("crates")).filter(|folder| !folder.ends_with("cli")) {
-        let has_tests = |file: &PathBuf| {
-            file.extension().is_some_and(|extension| extension == "rs")
-                && fs::read_to_string(file).is_ok_and(|text| text.contains(MARKER))
-        };
-        if let Some(name) = folder.file_name().filter(|_| files(&folder).iter().any(has_tests)) {
-            build.args(["--package", &format!("headspan-{}", name.display())]);
+    build.args(["--target-dir", &format!("{LINK}/target")]);
+    let has_gpu_tests = |path: &PathBuf| {
+        let mut texts = files(path).into_iter().filter_map(|file| fs::read_to_string(file).ok());
+        texts.any(|text| text.contains(MARKER))
+    };
+    let mut choices = BTreeSet::from(["--package=headspan".to_owned()]);
+    for folder in entries(&root().join("crates")) {
+        for program in entries(&folder.join("tests")).filter(has_gpu_tests) {
+            let [name, program] =
+                [&folder, &program].map(|path| path.file_stem().unwrap_or_default().display());
+            choices.insert(format!("--test={program}"));
+            choices
+                .extend((!folder.ends_with("cli")).then(|| format!("--package=headspan-{name}")));
         }
     }
+    build.args(choices);
     build.args((!args.debug).then_some("--release"));
-    build.args((MPI.is_met)(tools).then_some("--features=headspan/mpi"));
+    build.args((!args.no_mpi && (MPI.is_met)(tools)).then_some("--features=headspan/mpi"));
     let reports = build.stderr(std::process::Stdio::inherit()).read()?;
     Ok(reports.lines().filter_map(|line| serde_json::from_str(line).ok()).collect())
 }

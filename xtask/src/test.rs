@@ -38,12 +38,12 @@ enum Step {
     Tests,
     /// The Python wheel, built, installed and tested
     Wheel,
-    /// The kernels' tests on an emulated Arm CPU
+    /// The kernels' tests, and the recorded hashes of logits, on an emulated Arm CPU
     Neon,
 }
 
 /// The crates with code of their own for each instruction set.
-const KERNEL_CRATES: [&str; 3] = ["headspan-simd", "headspan-attention-cpu", "headspan-ops"];
+const KERNEL_CRATES: [&str; 3] = ["simd", "attention-cpu", "ops"];
 
 /// Cases per property under emulation, where arithmetic is some fifty times slower.
 const EMULATED_CASES: &str = "24";
@@ -158,16 +158,27 @@ impl Suite<'_> {
             return Ok(());
         }
         let target = |key| format!("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_{key}");
+        // In one command, so that the kernels are built once. That takes each program's name.
+        let programs = KERNEL_CRATES.iter().flat_map(|name| test_programs(name));
         self.tools
             .oldest_cargo()
-            .args(["test", "--tests", "--no-fail-fast", "--target", "aarch64-unknown-linux-gnu"])
-            .args(KERNEL_CRATES.iter().flat_map(|package| ["--package", package]))
+            .args(["test", "--lib", "--no-fail-fast", "--target", "aarch64-unknown-linux-gnu"])
+            .args(KERNEL_CRATES.map(|name| format!("--package=headspan-{name}")))
+            .args(programs.map(|name| format!("--test={name}")))
+            .args(["--package=headspan-qwen3", "--test=hashes"])
             .env("CARGO_TARGET_DIR", target_folder().join("neon"))
             .env(target("LINKER"), "aarch64-linux-gnu-gcc")
             .env(target("RUNNER"), "qemu-aarch64 -L /usr/aarch64-linux-gnu")
             .env("PROPTEST_CASES", EMULATED_CASES)
             .run()
     }
+}
+
+/// The names of the integration tests of the crate in `crates/{name}`.
+fn test_programs(name: &str) -> impl Iterator<Item = String> + use<> {
+    entries(&root().join("crates").join(name).join("tests"))
+        .filter(|path| path.extension() == Some("rs".as_ref()) || path.join("main.rs").is_file())
+        .filter_map(|path| Some(path.file_stem()?.to_str()?.to_owned()))
 }
 
 /// The names in a listing of ignored tests. One that states no need would never run anywhere.
