@@ -15,8 +15,8 @@ use crate::{Error, Model};
 use draft_model::{DraftModel, Follower};
 use lookup::Lookup;
 
-/// What one more token adds to a step of one, as a part of it. A guess pays if it is likelier.
-const TOKEN_COST: f32 = 0.4;
+/// What one more token adds to a step of one, as a part of it, on a few cores.
+const TOKEN_COST: f32 = 0.35;
 
 /// What each other reply in the step adds to that, as arithmetic takes over from memory.
 const COST_PER_REPLY: f32 = 0.1;
@@ -112,6 +112,19 @@ impl<M: Model> Speculator<M> {
     pub(crate) fn keep_only(&mut self, tokens: &[u32]) -> Result<(), M::Error> {
         self.model.as_mut().map_or(Ok(()), |model| model.cache.keep_only(tokens))
     }
+}
+
+/// The length of draft that gives the most tokens for the time. Each guess is right at its `rate`
+/// if all before it are, and adds `cost` to a step of time 1.
+fn best_len(rates: impl Iterator<Item = f32>, cost: f32) -> usize {
+    let (mut chance, mut tokens, mut time) = (1.0, 1.0, 1.0);
+    let pays = |rate: &f32| {
+        chance *= rate;
+        let is_faster = chance / cost > tokens / time;
+        (tokens, time) = (tokens + chance, time + cost);
+        is_faster
+    };
+    rates.take_while(pays).count()
 }
 
 /// A running estimate of how often a guess is right.

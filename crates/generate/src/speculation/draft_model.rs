@@ -5,7 +5,7 @@
 
 use headspan_feed::{Input, Output, Values, Want};
 
-use super::HitRate;
+use super::{HitRate, best_len};
 use crate::Model;
 use crate::scheduler::{Cache, Task, common_prefix};
 
@@ -53,11 +53,7 @@ impl Follower {
         let hits = common_prefix(draft, &tokens[*start..]);
         (0..draft.len().min(hits + 1)).for_each(|index| self.rate.record(index < hits));
         draft.clear();
-        let chances = (0..MAX_DRAFT).scan(1.0, |chance, _| {
-            *chance *= self.rate.0;
-            Some(*chance)
-        });
-        let len = chances.take_while(|&chance| chance >= cost + STEP_COST).count();
+        let len = best_len([self.rate.0; MAX_DRAFT].into_iter(), cost + STEP_COST);
         self.rested = if len == 0 { (self.rested + 1) % PROBE_INTERVAL } else { 0 };
         len.max(usize::from(self.rested == 0))
     }

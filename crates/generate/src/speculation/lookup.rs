@@ -1,6 +1,6 @@
 //! Drafting by lookup: where the last few tokens have occurred before, guess what followed then.
 
-use super::HitRate;
+use super::{HitRate, best_len};
 
 /// The longest draft. With its own token, a reply then feeds 16 in a step.
 const MAX_DRAFT: usize = 15;
@@ -33,21 +33,14 @@ impl Default for Lookup {
 }
 
 impl Lookup {
-    /// The guesses after `tokens` that are each likelier than `cost` to be kept.
+    /// The guesses after `tokens` that are worth their `cost`.
     pub(super) fn draft(&mut self, tokens: &[u32], cost: f32) -> Vec<u32> {
         self.learn(tokens);
         self.last = longest_match(tokens);
         let Some(Match { source, end, len }) = self.last else { return Vec::new() };
-        let (mut draft, mut chance) = (Vec::new(), 1.0);
+        let guesses = best_len((len..len + MAX_DRAFT).map(|matched| self.rate(matched).0), cost);
         // A match that runs into the end of the text goes round again.
-        for &guess in tokens[source..end].iter().cycle().take(MAX_DRAFT) {
-            chance *= self.rate(len + draft.len()).0;
-            if chance < cost {
-                break;
-            }
-            draft.push(guess);
-        }
-        draft
+        tokens[source..end].iter().copied().cycle().take(guesses).collect()
     }
 
     /// Holds the last match against what has come since. That is free, and works as well where it
