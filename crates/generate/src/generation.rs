@@ -1,6 +1,7 @@
 //! One request on a scheduler of its own, as an iterator.
 
 use std::collections::VecDeque;
+use std::panic::RefUnwindSafe;
 
 use crate::{Error, Event, Model, Reply, Request, Scheduler};
 
@@ -12,6 +13,9 @@ pub struct Generation<'a, M> {
     scheduler: &'a mut Scheduler<M>,
     events: VecDeque<Result<Event, Error>>,
 }
+
+// Only a stored error keeps this from being derived.
+impl<M: RefUnwindSafe> RefUnwindSafe for Generation<'_, M> {}
 
 impl<'a, M: Model> Generation<'a, M> {
     /// The scheduler must be idle.

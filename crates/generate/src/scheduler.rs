@@ -10,6 +10,7 @@ mod task;
 
 use std::collections::{HashMap, VecDeque};
 use std::mem;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::time::Instant;
 
 use headspan_feed::{Input, Output};
@@ -61,6 +62,10 @@ pub struct Scheduler<M> {
     /// Whether the model failed in a step, after which its cache is not to be trusted.
     is_spoilt: bool,
 }
+
+// Only stored errors and `llguidance`, which catches its own panics, keep these from being derived.
+impl<M: UnwindSafe> UnwindSafe for Scheduler<M> {}
+impl<M: RefUnwindSafe> RefUnwindSafe for Scheduler<M> {}
 
 /// A task that has one of the model's sequences.
 #[derive(Debug)]

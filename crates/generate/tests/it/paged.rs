@@ -14,6 +14,8 @@ pub(crate) struct Paged {
     /// Shakes the logits, to make a draft model that is sometimes wrong.
     pub(crate) shake: f32,
     pub(crate) tokens_fed: usize,
+    /// Fails once, after it has cached this many tokens in all.
+    pub(crate) fails_at: Option<usize>,
     sequences: HashMap<usize, Sequence>,
 }
 
@@ -29,7 +31,14 @@ impl Paged {
         (capabilities.page_tokens, capabilities.pages, capabilities.step_tokens) =
             (PAGE, pages, 40);
         (capabilities.forks, capabilities.verifies_exactly) = (true, true);
-        Self { capabilities, running: 6, shake: 0.0, tokens_fed: 0, sequences: HashMap::new() }
+        Self {
+            capabilities,
+            running: 6,
+            shake: 0.0,
+            tokens_fed: 0,
+            fails_at: None,
+            sequences: HashMap::new(),
+        }
     }
 
     pub(crate) fn pages_in(&self, pool: usize) -> usize {
@@ -83,6 +92,9 @@ impl Model for Paged {
                 *len += 1;
             }
             assert!(self.pages_in(self.pool(sequence)) <= self.capabilities.pages);
+        }
+        if self.fails_at.take_if(|tokens| *tokens <= self.tokens_fed).is_some() {
+            return Err(Error::NotFinite);
         }
         Ok(feeds.iter().map(|feed| self.logits(&self.tokens(feed.sequence))).collect())
     }

@@ -1,4 +1,5 @@
 use std::collections::HashMap;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 
 use headspan_generate::{
     Error, Event, FinishReason, Generator, Options, Prompt, Reply, RequestId, Scheduler,
@@ -246,4 +247,22 @@ fn speculation_saves_steps_where_it_guesses_well_and_backs_off_elsewhere() {
     let [drafted, accepted] = rates(drafting(0.0), &random);
     assert!(drafted == accepted && accepted > 0.8, "{drafted} {accepted}");
     assert!(rates(drafting(1000.0), &random)[0] < 0.2);
+}
+
+#[test]
+fn a_failed_step_ends_every_request_and_spoils_no_later_one() {
+    let mut model = Paged::new(100);
+    model.fails_at = Some(60);
+    let (mut scheduler, prompt) = (scheduler(model), document(0, 100));
+    submit(&mut scheduler, &prompt, &at_most(5)).unwrap();
+    scheduler.step().unwrap();
+    assert!(scheduler.step().is_err() && scheduler.is_idle());
+    let again = reply(&mut scheduler, &prompt, &at_most(5));
+    assert_eq!((again.cached_tokens, &again.tokens), (0, &alone(&prompt, &at_most(5))[0].tokens));
+}
+
+#[test]
+fn a_generator_keeps_the_auto_traits_of_its_model() {
+    fn has_them<T: Send + Sync + UnwindSafe + RefUnwindSafe>() {}
+    has_them::<Generator<()>>();
 }
