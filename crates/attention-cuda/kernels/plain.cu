@@ -41,7 +41,8 @@ struct Refinements {
 INLINE REAL weight(REAL x, REAL top) { return x == NEG_INF ? 0 : exp(x - top); }
 
 // The grid is (rows / WARPS, columns / (32 LANE_COLUMNS)), for the queries from first_query on.
-extern "C" __global__ void __launch_bounds__(WARPS * 32)
+// Asking for one block a multiprocessor keeps the assembler from spilling registers to fit more.
+extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
 plain(const Plan plan, int first_query, int count, const Operand queries, const Source source, const Refinements mask,
       REAL* values, REAL* log_sum_exp, int head_major, f64 scale) {
   const Heads heads = plan.heads;

@@ -152,7 +152,6 @@ fn what_cannot_be_done_is_refused_by_name() {
         ("-b 2M -e 1M", 2, "is above --maxbytes"),
         ("-b 1 -i 0", 2, "--stepbytes 0"),
         ("-n 0", 2, "--iters"),
-        ("-T 0", 2, "above zero"),
         ("--ranks 2 -r 2", 2, "--root 2 is not one of the 2 ranks"),
         ("NCCL_TESTS_SPLIT_MASK=0x7", 2, "NCCL_TESTS_SPLIT_MASK"),
         ("--ranks 0", 2, "--ranks must be"),

@@ -44,6 +44,7 @@ fn every_json_field_stays_and_is_in_the_manual() {
             "cli",
             &[
                 "prompt_tokens tokens text finish_reason cached_tokens prefill_seconds decode_seconds",
+                "index choice drafted_tokens accepted_tokens",
             ],
         ),
         ("headspan logits --model $MODEL --tokens 1 --output a.npy", "cli", &["shape seconds"]),
