@@ -21,6 +21,12 @@ fn the_model_with_wide_heads_passes_needs_cxx() {
 }
 
 #[test]
+#[ignore = "needs a C++ compiler"]
+fn the_scheduler_passes_needs_cxx() {
+    passes("needs_gpu::requests::", &[]);
+}
+
+#[test]
 #[ignore = "needs a C++ compiler and MPI"]
 #[cfg(feature = "mpi")]
 fn processes_pass_needs_cxx_needs_mpi() {

@@ -13,6 +13,7 @@ mod needs_gpu {
     #[cfg(feature = "mpi")]
     mod needs_mpi;
     mod ops;
+    mod requests;
     mod wide;
 }
 

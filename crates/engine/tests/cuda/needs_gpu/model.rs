@@ -33,7 +33,7 @@ struct Fixture {
     logits: Vec<f32>,
 }
 
-fn folder(name: &str) -> PathBuf {
+pub(super) fn folder(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../qwen3/tests/fixtures").join(name)
 }
 
@@ -115,6 +115,19 @@ fn every_fixture_matches_transformers_in_f32_and_in_bf16() {
             });
             println!("{name}: {exact:e} in f32, and {rounded} in bf16 against {their_error}");
             assert!(exact <= 1e-4 && rounded <= 2.0 * their_error);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gguf_files_match_transformers_with_biases_and_under_replay() {
+    on_gpus(1, CommKind::Auto, |gpu| {
+        for name in ["llama-4-heads", "qwen2", "qwen3-tied"] {
+            let checkpoint = Checkpoint::open(folder(&format!("gguf/{name}.gguf"))).unwrap();
+            let fixture = Fixture { checkpoint, ..Fixture::open(name) };
+            let error = error(&fixture.run(gpu, Strategy::Auto, EXACT, 4), &fixture.logits);
+            assert!(error <= 1e-4, "{name}: {error}");
         }
     });
 }

@@ -5,7 +5,9 @@ use std::thread;
 use std::time::Duration;
 
 use headspan_cuda::{Cuda, CudaBuffer, CudaOps};
-use headspan_ops::{Activations, CpuOps, Error, Matrix, Norm, Ops, Rotation};
+use headspan_ops::{
+    Activations, CpuOps, EncodedMatrix, Encoding, Error, Matrix, Norm, Ops, Rotation,
+};
 use headspan_tensor::{Block, Cpu, DType, Device, Element, bf16, f16};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -192,6 +194,39 @@ fn the_top_logits_match_with_ties_and_nan() {
         assert_eq!(gpu.to_vec::<u32>(&columns).unwrap(), expected.1);
         let bits = |values: Vec<f32>| Vec::from_iter(values.into_iter().map(f32::to_bits));
         assert_eq!(bits(gpu.to_vec::<f32>(&values).unwrap()), bits(expected.0));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn blocks_of_every_type_are_held_as_their_values_in_bf16() {
+    const POOLS: &[u8] = include_bytes!("../../../../qwen3/tests/fixtures/gguf/blocks.safetensors");
+    let (pools, (rows, columns)) =
+        (safetensors::SafeTensors::deserialize(POOLS).unwrap(), (5, 512));
+    let (mut gpu, mut cpu) = both(Activations::F32);
+    for &encoding in Encoding::ALL.iter().filter(|encoding| encoding.is_quantised()) {
+        let pool = pools.tensor(&format!("blocks.{}", encoding.name())).unwrap().data();
+        let row_bytes = encoding.row_bytes(columns).unwrap();
+        let blocks: Vec<_> = pool.iter().copied().cycle().take(rows * row_bytes).collect();
+        let read = |first: usize, out: &mut [u8]| {
+            out.copy_from_slice(&blocks[first * row_bytes..][..out.len()]);
+            Ok::<_, Error>(())
+        };
+        let weight = gpu.encoded_weight(EncodedMatrix::new(rows, columns, encoding), read).unwrap();
+
+        let mut values = vec![f32::NAN; rows * columns];
+        encoding.decode(&blocks, &mut values).unwrap();
+        let matrix = Matrix { rows, columns, dtype: DType::Bf16 };
+        let decoded = load(&mut cpu, matrix, &stored(&values, DType::Bf16));
+        for tokens in [1, 3] {
+            let (device, input) = (gpu.device().clone(), random(tokens * columns, 0));
+            let mut expected = vec![f32::NAN; tokens * rows];
+            cpu.linear(&decoded, 0..rows, &input, &mut expected).unwrap();
+            let mut out = poisoned(&device, tokens * rows);
+            gpu.linear(&weight, 0..rows, &device.buffer(&input).unwrap(), &mut out).unwrap();
+            let error = error(&device.to_vec::<f32>(&out).unwrap(), &expected);
+            assert!(error < 1e-5, "{error} for {encoding:?}");
+        }
     }
 }
 
