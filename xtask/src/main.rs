@@ -7,6 +7,7 @@ mod build;
 mod compare;
 mod dist;
 mod needs;
+mod neon;
 mod process;
 mod release_check;
 mod setup;

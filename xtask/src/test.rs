@@ -1,6 +1,6 @@
 //! `cargo xtask test`: every lint and test that this machine can run, then a list of the rest.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
@@ -8,8 +8,8 @@ use anyhow::{Result, ensure};
 use crate::needs::{self, GPU, MPI, NEON, Need, PYTHON, SHELLCHECK};
 use crate::process::Run;
 use crate::setup::EMULATES_NEON;
-use crate::tools::{Tools, entries, root, target_folder};
-use crate::{steps, wheel};
+use crate::tools::{Tools, entries, root};
+use crate::{neon, steps, wheel};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -42,15 +42,12 @@ enum Step {
     Neon,
 }
 
-/// The crates with code of their own for each instruction set.
-const KERNEL_CRATES: [&str; 3] = ["simd", "attention-cpu", "ops"];
-
-/// Cases per property under emulation, where arithmetic is some fifty times slower.
-const EMULATED_CASES: &str = "24";
-
 pub(crate) fn run(tools: &Tools, args: &Args) -> Result<()> {
     ensure!(!args.gpu || (GPU.is_met)(tools), "--gpu needs {}, and none was found", GPU.remedy);
-    let mut suite = Suite { tools, mpi: (MPI.is_met)(tools), skips: Skips::default() };
+    let mut suite = Suite { tools, mpi: (MPI.is_met)(tools), neon: None, skips: Skips::default() };
+    if args.only.is_empty() || args.only.contains(&Step::Neon) {
+        suite.neon = suite.start_neon();
+    }
     let outcome = steps::run(&args.only, |step| suite.run(step));
     suite.skips.print();
     outcome?;
@@ -62,6 +59,8 @@ pub(crate) fn run(tools: &Tools, args: &Args) -> Result<()> {
 struct Suite<'a> {
     tools: &'a Tools,
     mpi: bool,
+    /// Started first, and awaited in its turn.
+    neon: Option<Result<neon::Tests>>,
     skips: Skips,
 }
 
@@ -78,7 +77,7 @@ impl Suite<'_> {
             Step::Tests => self.tests(),
             Step::Wheel if !self.can_run(&wheel::MATURIN, "the Python wheel") => Ok(()),
             Step::Wheel => wheel::test(self.tools),
-            Step::Neon => self.neon(),
+            Step::Neon => self.neon.take().map_or(Ok(()), |tests| tests?.finish()),
         }
     }
 
@@ -97,10 +96,13 @@ impl Suite<'_> {
     }
 
     fn clippy(&self) -> Result<()> {
-        // Without MPI as well, since that is the build that most users get.
-        BTreeSet::from(["--workspace", self.workspace()]).into_iter().try_for_each(|packages| {
+        let clippy = |packages| {
             self.tools.cargo(&format!("clippy {packages} --all-targets -- -D warnings")).run()
-        })
+        };
+        clippy(self.workspace())?;
+        // Without MPI as well, since that is the build that most users get. The binding itself stays,
+        // unused: without it, most dependencies would be checked again with other features.
+        if self.mpi { clippy("--workspace --features headspan-comm-mpi/mpi") } else { Ok(()) }
     }
 
     fn shell(&mut self) -> Result<()> {
@@ -153,32 +155,10 @@ impl Suite<'_> {
         command.run()
     }
 
-    fn neon(&mut self) -> Result<()> {
-        if !EMULATES_NEON || !self.can_run(&NEON, "the kernels' tests on NEON") {
-            return Ok(());
-        }
-        let target = |key| format!("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_{key}");
-        // In one command, so that the kernels are built once. That takes each program's name.
-        let programs = KERNEL_CRATES.iter().flat_map(|name| test_programs(name));
-        self.tools
-            .oldest_cargo()
-            .args(["test", "--lib", "--no-fail-fast", "--target", "aarch64-unknown-linux-gnu"])
-            .args(KERNEL_CRATES.map(|name| format!("--package=headspan-{name}")))
-            .args(programs.map(|name| format!("--test={name}")))
-            .args(["--package=headspan-qwen3", "--test=hashes"])
-            .env("CARGO_TARGET_DIR", target_folder().join("neon"))
-            .env(target("LINKER"), "aarch64-linux-gnu-gcc")
-            .env(target("RUNNER"), "qemu-aarch64 -L /usr/aarch64-linux-gnu")
-            .env("PROPTEST_CASES", EMULATED_CASES)
-            .run()
+    fn start_neon(&mut self) -> Option<Result<neon::Tests>> {
+        let can_run = EMULATES_NEON && self.can_run(&NEON, "the kernels' tests on NEON");
+        can_run.then(|| neon::Tests::start(self.tools))
     }
-}
-
-/// The names of the integration tests of the crate in `crates/{name}`.
-fn test_programs(name: &str) -> impl Iterator<Item = String> + use<> {
-    entries(&root().join("crates").join(name).join("tests"))
-        .filter(|path| path.extension() == Some("rs".as_ref()) || path.join("main.rs").is_file())
-        .filter_map(|path| Some(path.file_stem()?.to_str()?.to_owned()))
 }
 
 /// The names in a listing of ignored tests. One that states no need would never run anywhere.

@@ -104,8 +104,13 @@ impl Tools {
 
     /// Cargo of the oldest Rust that must work, which `setup` installs for the tests on NEON.
     pub(crate) fn oldest_cargo(&self) -> Command {
+        self.with_oldest_rust(self.program("neon", "cargo"))
+    }
+
+    /// A program that finds that Rust first.
+    pub(crate) fn with_oldest_rust(&self, program: impl AsRef<OsStr>) -> Command {
         let toolchain = self.folder.join("neon/bin");
-        let mut command = self.command(toolchain.join("cargo"));
+        let mut command = self.command(program);
         command.env("PATH", joined([toolchain].into_iter().chain(self.search_path())));
         command
     }

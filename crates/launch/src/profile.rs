@@ -7,7 +7,7 @@
 //! let (mut options, profiler) = (LaunchOptions::default(), Profiler::default());
 //! (options.ranks, options.profiler) = (Some(2), Some(profiler.clone()));
 //! Ranks::run(&options, |rank| {
-//!     let _step = tracing::debug_span!("step").entered();
+//!     let _step = tracing::debug_span!(target: "headspan", "step").entered();
 //!     Ok::<_, LaunchError>(rank.comm.barrier()?)
 //! })?;
 //!

@@ -96,7 +96,13 @@ pub(super) fn conforms(gpu: &Gpu) {
 
 pub(super) fn runs_every_strategy(gpu: &Gpu) {
     let fixture = Fixture::open("qwen3-16-heads");
-    for strategy in [Strategy::Headwise, Strategy::Sequence, Strategy::Hybrid, Strategy::Data] {
+    for strategy in [
+        Strategy::Headwise,
+        Strategy::Sequence,
+        Strategy::Hybrid,
+        Strategy::Data,
+        Strategy::Pipeline,
+    ] {
         let logits = fixture.run(gpu, strategy, EXACT, 4);
         if gpu.comm.rank() == 0 {
             assert!(error(&logits, &fixture.logits) <= 1e-4, "{strategy}");
@@ -121,9 +127,9 @@ fn every_fixture_matches_transformers_in_f32_and_in_bf16() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gguf_files_match_transformers_with_biases_and_under_replay() {
+fn gguf_files_match_transformers_with_biases_experts_and_replay() {
     on_gpus(1, CommKind::Auto, |gpu| {
-        for name in ["llama-4-heads", "qwen2", "qwen3-tied"] {
+        for name in ["llama-4-heads", "qwen2", "qwen3-tied", "qwen3-moe", "granite-moe"] {
             let checkpoint = Checkpoint::open(folder(&format!("gguf/{name}.gguf"))).unwrap();
             let fixture = Fixture { checkpoint, ..Fixture::open(name) };
             let error = error(&fixture.run(gpu, Strategy::Auto, EXACT, 4), &fixture.logits);
