@@ -66,6 +66,16 @@ pub(crate) fn write<'py, T: Carried>(
     Ok(typed(array)?.try_readwrite()?)
 }
 
+/// NumPy gives an empty array strides of zero, which `ndarray` takes for overlapping elements.
+pub(crate) fn writable<'a, T: Carried>(
+    lent: &'a mut PyReadwriteArrayDyn<'_, T::Carrier>,
+) -> ArrayViewMutD<'a, T> {
+    match ArrayViewMutD::from_shape(lent.shape(), &mut []) {
+        Ok(empty) => empty,
+        Err(_) => T::view_mut(lent.as_array_mut()),
+    }
+}
+
 /// A mask that NumPy has lent.
 pub(crate) enum LentMask<'py> {
     Boolean(PyReadonlyArrayDyn<'py, bool>),

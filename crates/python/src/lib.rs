@@ -9,7 +9,7 @@ use numpy::{PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyMemoryError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
-use crate::arrays::{Carried, LentMask, holds, read, write};
+use crate::arrays::{Carried, LentMask, holds, read, writable, write};
 
 type Array<'py> = Bound<'py, PyUntypedArray>;
 
@@ -61,8 +61,7 @@ impl Call<'_, '_> {
         let (mask, mut lent_out) =
             (self.mask.map(LentMask::new).transpose()?, write::<O>(self.out)?);
         let [q, k, v] = lent.each_ref().map(|array| T::view(array.as_array()));
-        let (mask, mut out) =
-            (mask.as_ref().map(LentMask::view), O::view_mut(lent_out.as_array_mut()));
+        let (mask, mut out) = (mask.as_ref().map(LentMask::view), writable::<O>(&mut lent_out));
 
         let threads = kernels::threads_worth_waking(self.settings.threads, q.shape(), v.shape());
         let options = self.settings.options();

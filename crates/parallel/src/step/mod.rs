@@ -25,7 +25,7 @@ pub use self::layout::{Chunk, StepLayout};
 use crate::{Error, Grid, Result};
 
 /// One rank's side of a model's steps: its part of the KV cache, and the collectives around the
-/// products. The ranks of a [team](Partition::team) make the same calls.
+/// products. The ranks of a [team](crate::Partition::team) make the same calls.
 pub struct Step<D: Device, A: Attention<D>, C> {
     grid: Grid<C>,
     /// Of the whole model.
@@ -147,7 +147,8 @@ impl<D: Device, A: Attention<D>, C: Comm<D>> Step<D, A, C> {
     }
 
     /// Fills `out`, `[tokens, rows]`, with a product of which each rank computes some rows.
-    /// `multiply` is given this rank's, counted from the first that it [holds](Partition::held_rows).
+    /// `multiply` is given this rank's, counted from the first that it
+    /// [holds](crate::Partition::held_rows).
     pub fn product<E: From<Error>>(
         &mut self,
         rows: usize,
