@@ -2,7 +2,7 @@ use std::cmp::Ordering;
 use std::fmt;
 use std::ops::Range;
 
-use headspan_tensor::{Cpu, DType, Device, Error as DeviceError, Slice};
+use headspan_tensor::{Block, Cpu, DType, Device, Error as DeviceError, Slice};
 
 use crate::{EncodedMatrix, Error, ExpertProduct, Result, Routes};
 
@@ -149,6 +149,36 @@ pub trait Ops<D: Device = Cpu> {
         input: &D::Slice<f32>,
         out: &mut D::Slice<f32>,
     ) -> Result<()>;
+
+    /// The words that so many neighbouring `values` of an input take once they are
+    /// [rounded](Self::round_input) for `weight`, or `None` if they have no shorter form.
+    ///
+    /// By default none has.
+    fn rounded_len(&self, _weight: &Self::Weight, _values: usize) -> Option<usize> {
+        None
+    }
+
+    /// Rounds parts of an input as a product with `weight` would, so that they are cheaper to send.
+    /// `out` gets words that mean nothing as numbers. The parts' words, put together, are the whole's.
+    fn round_input(
+        &mut self,
+        _weight: &Self::Weight,
+        input: &D::Slice<f32>,
+        out: &mut D::Slice<f32>,
+    ) -> Result<()> {
+        Ok(self.device().copy::<f32>(input, out, Block::run(input.len()))?)
+    }
+
+    /// [`linear`](Self::linear) on a [rounded](Self::round_input) input, with the same bits.
+    fn linear_rounded(
+        &mut self,
+        weight: &Self::Weight,
+        rows: Range<usize>,
+        input: &D::Slice<f32>,
+        out: &mut D::Slice<f32>,
+    ) -> Result<()> {
+        self.linear(weight, rows, input, out)
+    }
 
     /// `silu(gate · input) × (up · input)`, for `rows` of two matrices of one shape.
     /// [`CpuOps`](crate::CpuOps) takes any two types.

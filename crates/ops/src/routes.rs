@@ -143,12 +143,14 @@ pub struct ExpertProduct<'a, Weight> {
     pub stride: usize,
     /// Which of those to multiply by.
     pub rows: Range<usize>,
+    /// Whether the input is [rounded](crate::Ops::round_input), which it cannot be beside a gate.
+    pub is_rounded: bool,
 }
 
 impl<'a, Weight> ExpertProduct<'a, Weight> {
     /// A product with no gate.
     pub const fn new(weight: &'a Weight, stride: usize, rows: Range<usize>) -> Self {
-        Self { weight, gate: None, stride, rows }
+        Self { weight, gate: None, stride, rows, is_rounded: false }
     }
 
     /// Sets [`gate`](Self::gate).
@@ -178,9 +180,11 @@ impl<'a, Weight> ExpertProduct<'a, Weight> {
     ) -> Result<()> {
         let first = expert.saturating_mul(self.stride).saturating_add(self.rows.start);
         let rows = first.saturating_add(rows.start)..first.saturating_add(rows.end);
-        match self.gate {
-            Some(gate) => ops.swiglu(gate, self.weight, rows, input, out),
-            None => ops.linear(self.weight, rows, input, out),
+        match (self.gate, self.is_rounded) {
+            (Some(_), true) => Err(Error::Shape("a gated product takes no rounded input")),
+            (Some(gate), false) => ops.swiglu(gate, self.weight, rows, input, out),
+            (None, true) => ops.linear_rounded(self.weight, rows, input, out),
+            (None, false) => ops.linear(self.weight, rows, input, out),
         }
     }
 }

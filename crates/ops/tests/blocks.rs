@@ -406,3 +406,30 @@ fn other_back_ends_get_blocks_as_bf16_and_floats_as_they_are() {
         assert_eq!(actual, expected, "{encoding}");
     }
 }
+
+#[test]
+fn an_input_rounded_in_parts_gives_the_bits_of_the_plain_one() {
+    let (rows, columns, first_part) = (19, 256, 96);
+    for (encoding, activations) in quantised()
+        .map(|encoding| (encoding, Activations::Q8))
+        .chain([(Encoding::Q4_K, Activations::Bf16)])
+    {
+        let stored = Stored::random(rows, columns, encoding, 1);
+        for ((isa, mut ops), tokens) in each_isa(2, activations).zip([1, 5, 40].iter().cycle()) {
+            let (weight, input) = (stored.load(&mut ops), random(tokens * columns, 2));
+            let mut rounded = Vec::new();
+            for token in input.chunks(columns) {
+                for part in [&token[..first_part], &token[first_part..]] {
+                    let mut words = vec![f32::NAN; ops.rounded_len(&weight, part.len()).unwrap()];
+                    ops.round_input(&weight, part, &mut words).unwrap();
+                    rounded.extend(words);
+                }
+            }
+            assert!(2 * rounded.len() <= input.len());
+            let mut out = vec![f32::NAN; tokens * rows];
+            ops.linear_rounded(&weight, 0..rows, &rounded, &mut out).unwrap();
+            assert_eq!(bits(&out), bits(&stored.product(&mut ops, &input)), "{encoding} on {isa}");
+            assert_eq!(ops.rounded_len(&weight, 33), None);
+        }
+    }
+}

@@ -19,5 +19,5 @@ pub use headspan_attention::{Mask, Options, Problem, Tensors};
 pub use headspan_tensor::{Tensor, ndarray};
 pub use partition::Partition;
 pub use shares::Shares;
-pub use step::{Chunk, Step, StepLayout};
+pub use step::{Chunk, Rounder, Step, StepLayout};
 pub use strategy::{GridShape, Split, Strategy, Work};

@@ -10,8 +10,9 @@ use crate::{Error, GridShape, Result, Shares, Split, Strategy, Work};
 /// this is still long enough that a kernel's rows have nearly the same keys.
 const SPAN_BLOCK: usize = 16;
 
-/// Shares of a matrix are multiples of this many rows, the tallest panel of any kernel.
-const ROW_UNIT: usize = 16;
+/// Shares of a matrix are multiples of this many rows: whole panels of any kernel, and whole runs of
+/// activations that travel as bytes.
+const ROW_UNIT: usize = 32;
 
 /// A model's step: long enough that fetching the weights costs little, and short enough that the
 /// activations stay in a CPU's last cache.

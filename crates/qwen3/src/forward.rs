@@ -10,6 +10,7 @@ use tracing::debug_span;
 use crate::buffers::Tensors;
 use crate::layer::FeedForward;
 use crate::mixture::Mixture;
+use crate::next::Next;
 use crate::qkv::{Stacked, add_bias, multiply};
 use crate::weights::Weights;
 use crate::{Config, Result};
@@ -54,11 +55,13 @@ pub(crate) fn forward<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>>(
         ops.rope(qkv, Rotation { query_heads, kv_heads, dim, angles, norms })?;
         drop(phase);
 
-        debug_span!("attention").in_scope(|| step.attend(index, qkv, attended))?;
+        let mut next = Next::<D, O> { ops, weight: &layer.attention_output.weight };
+        let rounded = debug_span!("attention")
+            .in_scope(|| step.attend_for(&mut next, index, qkv, attended))?;
 
         let phase = debug_span!("attention_output").entered();
-        step.product(layer.attention_output.width, update, |rows, out| -> Result<()> {
-            Ok(ops.linear(&layer.attention_output.weight, rows, attended, out)?)
+        step.product(layer.attention_output.width, update, |rows, out| {
+            next.linear(rows, attended, rounded, out)
         })?;
         scale::<D>(ops, update, multipliers.residual)?;
         drop(phase);
@@ -71,12 +74,11 @@ pub(crate) fn forward<D: Device, O: Ops<D>, A: Attention<D>, C: Comm<D>>(
             mixture.run(ops, step, &layer.mlp, normed, update)?;
         } else {
             let gated = &mut gated[0..tokens.len() * gate.width];
-            step.product(gate.width, gated, |rows, out| -> Result<()> {
-                Ok(ops.swiglu(&gate.weight, &up.weight, rows, normed, out)?)
+            let mut next = Next::<D, O> { ops, weight: &down.weight };
+            let rounded = step.product_for(&mut next, gate.width, gated, |next, rows, out| {
+                Ok(next.ops.swiglu(&gate.weight, &up.weight, rows, normed, out)?)
             })?;
-            step.product(down.width, update, |rows, out| -> Result<()> {
-                Ok(ops.linear(&down.weight, rows, gated, out)?)
-            })?;
+            step.product(down.width, update, |rows, out| next.linear(rows, gated, rounded, out))?;
         }
         scale::<D>(ops, update, multipliers.residual)?;
     }

@@ -10,6 +10,7 @@ mod forward;
 mod layer;
 mod mixture;
 mod model;
+mod next;
 mod qkv;
 mod readout;
 mod rotary;

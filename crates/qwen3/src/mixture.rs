@@ -10,6 +10,7 @@ use headspan_parallel::Step;
 use headspan_tensor::{Block, Device, Slice};
 
 use crate::layer::FeedForward;
+use crate::next::Next;
 use crate::weights::Linear;
 use crate::{Experts, Result};
 
@@ -74,18 +75,17 @@ impl<D: Device> Mixture<D> {
             device.copy::<f32>(from, to, Block::run(hidden))?;
         }
         let gated = device.scratch::<f32>(gated, count * up.width)?;
-        step.product(up.width, gated, |rows, out| -> Result<()> {
+        let mut next = Next::<D, O> { ops, weight: &down.weight };
+        let rounded = step.product_for(&mut next, up.width, gated, |next, rows, out| {
             let product = ExpertProduct::new(&up.weight, up_stride, rows).gated(&gate.weight);
-            Ok(ops.experts(&product, routes, visits, out)?)
+            Ok(next.ops.experts(&product, routes, visits, out)?)
         })?;
+        let gated = &gated[0..rounded.unwrap_or(gated.len())];
         step.product(hidden, out, |rows, out| {
             let results = &mut visits[0..count * rows.len()];
-            ops.experts(
-                &ExpertProduct::new(&down.weight, down_stride, rows),
-                routes,
-                gated,
-                results,
-            )?;
+            let mut product = ExpertProduct::new(&down.weight, down_stride, rows);
+            product.is_rounded = rounded.is_some();
+            ops.experts(&product, routes, gated, results)?;
             Ok(ops.mix(routes, results, out)?)
         })
     }

@@ -64,11 +64,12 @@ impl CpuOps {
         // The longest go first, so that the threads finish together.
         tasks.sort_unstable_by_key(|task| usize::MAX - task.visits.len());
 
-        let (out, failure, target) = (SharedSlice::new(out), OnceLock::new(), self.target);
+        let (out, failure) = (SharedSlice::new(out), OnceLock::new());
+        let (target, activations) = (self.target, self.activations);
         self.cpu.for_each_with(workers, tasks.len(), |worker, index| {
             let Task { expert, visits, rows } = &tasks[index];
             let worker = worker.get_or_insert_with(|| Self::new(Cpu::single_threaded()));
-            worker.target = target;
+            (worker.target, worker.activations) = (target, activations);
             let place = visits.start * width + rows.start..(visits.end - 1) * width + rows.end;
             // SAFETY: tasks differ in their visits or in their rows, and this place has no others.
             let out = unsafe { out.part(place) };

@@ -4,6 +4,7 @@ mod blocks;
 mod experts;
 mod linear;
 mod panels;
+mod rounded;
 mod rowwise;
 mod top_k;
 mod weight;
@@ -15,6 +16,7 @@ use headspan_simd::{Isa, IsaError, Target, dispatch};
 use headspan_tensor::{Cpu, DType, Error as DeviceError, SharedSlice};
 
 use blocks::BlockKernel;
+use rounded::Input;
 pub use weight::CpuWeight;
 use weight::{Kernels, Packing, Rounding, Source};
 
@@ -36,6 +38,8 @@ pub struct CpuOps {
     activations: Activations,
     linear: linear::Scratch,
     experts: experts::Scratch,
+    /// An input that came rounded to bf16.
+    widened: Vec<f32>,
     best: Vec<(u32, f32)>,
 }
 
@@ -49,6 +53,7 @@ impl CpuOps {
             activations: Activations::default(),
             linear: linear::Scratch::default(),
             experts: experts::Scratch::default(),
+            widened: Vec::new(),
             best: Vec::new(),
         }
     }
@@ -165,7 +170,25 @@ impl Ops for CpuOps {
         input: &[f32],
         out: &mut [f32],
     ) -> Result<()> {
-        self.multiply(weight, None, rows, input, out)
+        self.multiply(weight, None, rows, Input::Plain(input), out)
+    }
+
+    fn rounded_len(&self, weight: &CpuWeight, values: usize) -> Option<usize> {
+        self.form(weight)?.words(values)
+    }
+
+    fn round_input(&mut self, weight: &CpuWeight, input: &[f32], out: &mut [f32]) -> Result<()> {
+        self.round(weight, input, out)
+    }
+
+    fn linear_rounded(
+        &mut self,
+        weight: &CpuWeight,
+        rows: Range<usize>,
+        input: &[f32],
+        out: &mut [f32],
+    ) -> Result<()> {
+        self.multiply_rounded(weight, rows, input, out)
     }
 
     fn swiglu(
@@ -179,7 +202,7 @@ impl Ops for CpuOps {
         if gate.packing.shape() != up.packing.shape() {
             return Err(Error::Shape("the gate and up matrices differ in shape"));
         }
-        self.multiply(up, Some(gate), rows, input, out)
+        self.multiply(up, Some(gate), rows, Input::Plain(input), out)
     }
 
     fn experts(

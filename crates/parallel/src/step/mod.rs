@@ -12,6 +12,7 @@ mod relay;
 mod tree;
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::ops::Range;
 
 use headspan_attention::{Attention, CacheShape, Heads, Mask, Positions, Problem, Sequence};
@@ -19,7 +20,8 @@ use headspan_comm::{Comm, Op};
 use headspan_tensor::Device;
 
 use self::attend::Attender;
-use self::columns::Columns;
+pub use self::columns::Rounder;
+use self::columns::{Columns, Plain};
 pub(crate) use self::layout::Deal;
 pub use self::layout::{Chunk, StepLayout};
 use crate::{Error, Grid, Result};
@@ -155,6 +157,19 @@ impl<D: Device, A: Attention<D>, C: Comm<D>> Step<D, A, C> {
         out: &mut D::Slice<f32>,
         multiply: impl FnOnce(Range<usize>, &mut D::Slice<f32>) -> Result<(), E>,
     ) -> Result<(), E> {
+        let plain = &mut Plain(PhantomData);
+        self.product_for(plain, rows, out, |_, rows, part| multiply(rows, part)).map(drop)
+    }
+
+    /// Like [`product`](Self::product), for a result that only the `next` product takes. If it
+    /// travels rounded, this returns the words that start `out`.
+    pub fn product_for<R: Rounder<D>>(
+        &mut self,
+        next: &mut R,
+        rows: usize,
+        out: &mut D::Slice<f32>,
+        multiply: impl FnOnce(&mut R, Range<usize>, &mut D::Slice<f32>) -> Result<(), R::Error>,
+    ) -> Result<Option<usize>, R::Error> {
         let (partition, shared) = (self.grid.partition(), self.layout == StepLayout::Rows);
         let first_held = partition.held_rows(self.grid.rank(), rows).start;
         let rows_of = |rank| {
@@ -162,8 +177,8 @@ impl<D: Device, A: Attention<D>, C: Comm<D>> Step<D, A, C> {
             if shared { partition.shared_rows(rank, held) } else { held }
         };
         let comm = if shared { &self.grid.team } else { &self.grid.heads };
-        self.columns.gather(comm, rows, rows_of, out, |own, part| {
-            multiply(own.start - first_held..own.end - first_held, part)
+        self.columns.gather_rounded(comm, rows, rows_of, next, out, |next, own, part| {
+            multiply(next, own.start - first_held..own.end - first_held, part)
         })
     }
 
@@ -190,14 +205,26 @@ impl<D: Device, A: Attention<D>, C: Comm<D>> Step<D, A, C> {
         qkv: &D::Slice<f32>,
         out: &mut D::Slice<f32>,
     ) -> Result<()> {
+        self.attend_for(&mut Plain(PhantomData), layer, qkv, out).map(drop)
+    }
+
+    /// Like [`attend`](Self::attend), as [`product_for`](Self::product_for) is like a product.
+    pub fn attend_for<R: Rounder<D>>(
+        &mut self,
+        next: &mut R,
+        layer: usize,
+        qkv: &D::Slice<f32>,
+        out: &mut D::Slice<f32>,
+    ) -> Result<Option<usize>, R::Error> {
         let (partition, all) = (self.grid.partition(), self.shape.heads);
         let group_width = all.group() * all.value_dim;
         let columns_of = |head_group| {
             let held = partition.kv_heads(head_group, all.kv);
             held.start * group_width..held.end * group_width
         };
-        self.columns.gather(&self.grid.heads, all.kv * group_width, columns_of, out, |_, part| {
-            self.attender.attend(&self.grid, &self.problem, layer, qkv, part)
+        let (comm, width) = (&self.grid.heads, all.kv * group_width);
+        self.columns.gather_rounded(comm, width, columns_of, next, out, |_, _, part| {
+            Ok(self.attender.attend(&self.grid, &self.problem, layer, qkv, part)?)
         })
     }
 

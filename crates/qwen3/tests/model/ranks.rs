@@ -150,6 +150,19 @@ fn traffic<const N: usize>(setup: Setup, feeds: [usize; N]) -> [usize; N] {
 }
 
 #[test]
+fn activations_travel_as_their_product_rounds_them() {
+    let (tokens, layers, hidden, inner, attended) = (40, 2, 64, 192, 256);
+    for (weights, activations, bytes_of_32) in
+        [(WeightFormat::Native, Activations::Bf16, 64), (WeightFormat::Q8, Activations::F32, 36)]
+    {
+        let setup = Setup { weights, activations, ..on(2, Strategy::Headwise) };
+        let rounded = layers * (attended + inner) / 32 * bytes_of_32;
+        let each = 4 * (2 * hidden + layers * 2 * hidden) + rounded;
+        assert_eq!(traffic(setup, [tokens, 1]), [tokens * each, each]);
+    }
+}
+
+#[test]
 fn traffic_follows_the_formulas() {
     let (layers, hidden, inner, heads, kv, dim) = (2, 64, 192, 16, 8, 16);
     let (tokens, feeds) = (256, [256, 1, 1024, 1]);

@@ -5,6 +5,7 @@ use headspan_simd::bytes::{ByteUnit, Products};
 use headspan_tensor::quantise;
 
 use super::layout::{Layout, SLICE, SLICE_QUADS};
+use crate::cpu::rounded::{Input, Run};
 
 /// The most that four inputs which share half a lane add up to in magnitude, beside wide levels.
 /// Rounding adds up to 2, and 254 · 128 fits in 16 bits.
@@ -14,7 +15,7 @@ const FOUR_INPUTS: f32 = 252.0;
 pub(super) fn quantise<U: ByteUnit, const TYPE: usize>(
     unit: U,
     centre: u8,
-    token: &[f32],
+    token: Input,
     stride: usize,
     out: &mut [u32],
 ) {
@@ -24,11 +25,12 @@ pub(super) fn quantise<U: ByteUnit, const TYPE: usize>(
             let arithmetic = const { Layout::ALL[TYPE].arithmetic };
             let (quads, words) = (arithmetic.quads, arithmetic.input_words(U::PRODUCTS));
             let (groups, runs) = (SLICE_QUADS / quads, arithmetic.runs(U::PRODUCTS));
-            for (index, slice) in token.as_chunks::<SLICE>().0.iter().enumerate() {
-                let scale =
-                    if arithmetic.wide { wide_scale(slice) } else { quantise::scale(slice) };
-                let mut bytes = [0; SLICE];
-                quantise::round(slice, scale, &mut bytes);
+            for index in 0..token.len() / SLICE {
+                let Run { scale, bytes } = token.run(
+                    index,
+                    #[inline(always)]
+                    |slice| input_scale(slice, arithmetic.wide),
+                );
                 let bytes: [u32; SLICE_QUADS] = cast(bytes);
                 for group in 0..groups {
                     let out = &mut out[(index * groups + group) * stride * words..][..words];
@@ -64,6 +66,12 @@ fn half_sums(quads: &[u32]) -> [i32; 2] {
     }
     let raised_by = 2 * 128 * quads.len() as i32;
     [(both & 0xffff) as i32 - raised_by, (both >> 16) as i32 - raised_by]
+}
+
+/// The scale of a slice of an input, beside levels that are `wide` or not.
+#[inline(always)]
+pub(in crate::cpu) fn input_scale(slice: &[f32; SLICE], wide: bool) -> f32 {
+    if wide { wide_scale(slice) } else { quantise::scale(slice) }
 }
 
 /// The scale for levels that take all of a byte. It also keeps the sum of each pair of inputs

@@ -40,6 +40,8 @@ use headspan_simd::bytes::{ByteTarget, ByteUnit, Products};
 use headspan_simd::{MAX_LANES, Simd, Target, Vector, with_byte_unit};
 
 use super::linear::staged::{self, Stage, Step};
+use super::rounded::Input;
+pub(super) use input::input_scale;
 use layout::{Layout, TYPES};
 use multiply::Multiplier;
 use stream::{FEW_TOKENS, MOST_TILES, Streamed};
@@ -69,7 +71,7 @@ struct OfType<U> {
 
 /// The kernels that are compiled for each arithmetic.
 struct Shared<U> {
-    quantise: fn(U, u8, &[f32], usize, &mut [u32]),
+    quantise: fn(U, u8, Input, usize, &mut [u32]),
     tiles: fn(U, Stage),
 }
 
@@ -146,6 +148,11 @@ impl BlockKernel {
         self.unit.base()
     }
 
+    /// Whether its levels take all of a byte.
+    pub(super) fn has_wide_levels(self) -> bool {
+        self.layout().arithmetic.wide
+    }
+
     /// The words that so many columns of a panel take.
     pub(super) fn packed_words(self, columns: usize) -> usize {
         let (layout, lanes) = (self.layout(), self.target().lanes::<f32>());
@@ -169,7 +176,7 @@ impl BlockKernel {
     }
 
     /// Rounds a token to bytes, and writes each group `stride` groups after the last.
-    pub(super) fn quantise(self, token: &[f32], stride: usize, out: &mut [u32]) {
+    pub(super) fn quantise(self, token: Input, stride: usize, out: &mut [u32]) {
         let centre = self.layout().centre - self.layout().lowered_by(self.products());
         with_byte_unit!(self.unit, |unit| {
             (self.shared(unit).quantise)(unit, centre, token, stride, out)

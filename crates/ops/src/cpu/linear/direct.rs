@@ -7,6 +7,7 @@ use headspan_tensor::quantise;
 
 use super::Task;
 use crate::cpu::CpuWeight;
+use crate::cpu::rounded::{Input, Run};
 
 #[repr(align(64))]
 struct TileSums([f32; MAX_TILE]);
@@ -49,52 +50,61 @@ impl Direct {
         }
     }
 
-    /// Lays one token out in its `place` among the inputs of a tile, as the kernel's format wants
-    /// it, with zeros up to a whole step.
+    /// Lays one token of floats out in its `place` among the inputs of a tile, with zeros up to a
+    /// whole step.
     #[inline(always)]
     pub(super) fn prepare(self, from: &[f32], rounds: bool, place: usize, tile: &mut [u32]) {
         let to = &mut tile[place * self.input_words()..][..self.input_words()];
-        match self.kernel.format() {
-            Format::Q8 => {
-                let mut places =
-                    tile.as_chunks_mut().0[place..].iter_mut().step_by(self.tile.tokens);
-                let (blocks, rest) = from.as_chunks::<Q8_BLOCK>();
-                for (block, to) in blocks.iter().zip(&mut places) {
-                    quantise_block(block, to);
-                }
-                for (block, to) in [rest, &[]].into_iter().zip(places) {
-                    quantise_block(block, to);
-                }
+        if self.kernel.format() == Format::Bf16Dot {
+            let (halves, padding) = cast_slice_mut::<_, u16>(to).split_at_mut(from.len());
+            for (to, &from) in halves.iter_mut().zip(from) {
+                *to = (round_to_bf16(from) >> 16) as u16;
             }
-            Format::Bf16Dot => {
-                let (halves, padding) = cast_slice_mut::<_, u16>(to).split_at_mut(from.len());
-                for (to, &from) in halves.iter_mut().zip(from) {
-                    *to = (round_to_bf16(from) >> 16) as u16;
-                }
-                padding.fill(0);
+            padding.fill(0);
+        } else {
+            let (words, padding) = to.split_at_mut(from.len());
+            for (to, &from) in words.iter_mut().zip(from) {
+                *to = if rounds { round_to_bf16(from) } else { from.to_bits() };
             }
-            Format::F32 | Format::F16 | Format::Bf16 | Format::Bf16Rounded => {
-                let (words, padding) = to.split_at_mut(from.len());
-                for (to, &from) in words.iter_mut().zip(from) {
-                    *to = if rounds { round_to_bf16(from) } else { from.to_bits() };
-                }
-                padding.fill(0);
-            }
+            padding.fill(0);
+        }
+    }
+
+    /// The same for [`Format::Q8`], whose tokens are interleaved block by block.
+    #[inline(always)]
+    pub(super) fn quantise(self, from: Input, place: usize, tile: &mut [u32]) {
+        let mut places = tile.as_chunks_mut().0[place..].iter_mut().step_by(self.tile.tokens);
+        for (index, to) in (0..from.len() / Q8_BLOCK).zip(&mut places) {
+            let run = from.run(
+                index,
+                #[inline(always)]
+                |block| input_scale(block),
+            );
+            store(run, to);
+        }
+        let rest = match from {
+            Input::Plain(values) => values.as_chunks::<Q8_BLOCK>().1,
+            Input::Runs(_) => &[],
+        };
+        for (block, to) in [rest, &[]].into_iter().zip(places) {
+            store(Run::round(block, input_scale(block)), to);
         }
     }
 }
 
+/// It covers the sum of each pair too, as [`Format::Q8`] requires.
 #[inline(always)]
-fn quantise_block(block: &[f32], to: &mut [u32; Q8_INPUT_WORDS]) {
-    // The scale covers the sum of each pair too, as `Format::Q8` requires.
+pub(in crate::cpu) fn input_scale(block: &[f32]) -> f32 {
     let mut pairs = [0.0; Q8_BLOCK / 2];
     for (sum, [first, second]) in pairs.iter_mut().zip(block.as_chunks().0) {
         *sum = first + second;
     }
     let (of_values, of_pairs) = (quantise::scale(block), quantise::scale(&pairs));
-    let (scale, mut bytes) =
-        (if of_pairs > of_values { of_pairs } else { of_values }, [0; Q8_BLOCK]);
-    quantise::round(block, scale, &mut bytes);
+    if of_pairs > of_values { of_pairs } else { of_values }
+}
+
+#[inline(always)]
+fn store(Run { scale, bytes }: Run, to: &mut [u32; Q8_INPUT_WORDS]) {
     let sum: i32 = bytes.iter().map(|&byte| i32::from(byte)).sum();
     to[0] = scale.to_bits();
     to[1] = cast(-128 * sum);

@@ -13,6 +13,7 @@ use super::{Task, aligned};
 use crate::cpu::CpuWeight;
 use crate::cpu::blocks::stream::{FEW_TOKENS, MOST_TILES, STREAMS, Streamed};
 use crate::cpu::blocks::{BlockKernel, DECODED_COLUMNS, DECODING_WORDS};
+use crate::cpu::rounded::Input;
 use crate::cpu::weight::{Kernels, Packing, Rounding};
 
 /// From this many tokens on, widening 16-bit weights once beats widening them in every tile.
@@ -109,23 +110,26 @@ impl Method {
     }
 
     /// Lays a token out in its `place` among the inputs of a tile.
-    pub(super) fn prepare(self, packing: Packing, token: &[f32], place: usize, tile: &mut [u32]) {
+    pub(super) fn prepare(self, packing: Packing, token: Input, place: usize, tile: &mut [u32]) {
         let (target, rounds) = (packing.target(), packing.rounding == Rounding::Bf16);
-        match self {
-            Self::Direct(direct) => {
+        match (self, token) {
+            (Self::Direct(direct), _) if packing.rounding == Rounding::Bytes => {
+                dispatch!(target, |_simd| direct.quantise(token, place, tile));
+            }
+            (Self::Unpacked(kernel) | Self::Streamed(kernel, _), _) => {
+                let out = &mut tile[place * kernel.step().input_words..];
+                kernel.quantise(token, self.tile(target).tokens, out);
+            }
+            (Self::Direct(direct), Input::Plain(token)) => {
                 dispatch!(target, |_simd| direct.prepare(token, rounds, place, tile));
             }
-            Self::Widened(_) | Self::Decoded(_) => {
+            (Self::Widened(_) | Self::Decoded(_), Input::Plain(token)) => {
                 let swaps = matches!(self, Self::Widened(k) if k.format() == Format::Bf16Rounded);
                 let out = &mut tile[place * widened::STEP.input_words..];
                 dispatch!(target, |_simd| widened::prepare(token, rounds, swaps, out));
             }
-            Self::Unpacked(kernel) | Self::Streamed(kernel, _) => {
-                kernel.quantise(
-                    token,
-                    self.tile(target).tokens,
-                    &mut tile[place * kernel.step().input_words..],
-                );
+            (Self::Direct(_) | Self::Widened(_) | Self::Decoded(_), Input::Runs(_)) => {
+                unreachable!("only a product that rounds to bytes is given bytes")
             }
         }
     }

@@ -1,6 +1,6 @@
 //! The driver of linear layers: prepares the inputs once, then deals panels out to the threads.
 
-mod direct;
+pub(super) mod direct;
 mod method;
 pub(super) mod staged;
 mod widened;
@@ -13,6 +13,7 @@ use headspan_simd::panel::Tile;
 use headspan_simd::{MAX_LANES, Target, dispatch};
 use headspan_tensor::{Cpu, Device, SharedSlice};
 
+use super::rounded::Input;
 use super::weight::Packing;
 use super::{CpuOps, CpuWeight, rowwise};
 use crate::Result;
@@ -124,21 +125,23 @@ impl Plan {
         (task, first_token)
     }
 
-    fn prepare<'a>(&self, cpu: &Cpu, input: &'a [f32], to: &'a mut Vec<u32>) -> Result<&'a [u32]> {
+    fn prepare<'a>(&self, cpu: &Cpu, input: Input<'a>, to: &'a mut Vec<u32>) -> Result<&'a [u32]> {
         let Self { packing, method, tile, .. } = *self;
-        if method.takes_plain_input(packing) {
-            return Ok(cast_slice(input));
+        if let Input::Plain(values) = input
+            && method.takes_plain_input(packing)
+        {
+            return Ok(cast_slice(values));
         }
         let words = method.input_words(packing.columns);
         let inputs = cpu.scratch::<u32>(to, self.tokens.next_multiple_of(tile.tokens) * words)?;
         cpu.for_each_chunk(inputs, tile.tokens * words, |index, to| {
-            let tokens = input[index * tile.tokens * packing.columns..].chunks(packing.columns);
+            let tokens = index * tile.tokens..self.tokens.min((index + 1) * tile.tokens);
             if tokens.len() < tile.tokens {
                 // The empty places are multiplied too, and stale bits may be slow subnormals.
                 to.fill(0);
             }
-            for (place, token) in tokens.take(tile.tokens).enumerate() {
-                method.prepare(packing, token, place, to);
+            for (place, token) in tokens.enumerate() {
+                method.prepare(packing, input.token(token, packing.columns), place, to);
             }
         });
         Ok(inputs)
@@ -152,7 +155,7 @@ impl CpuOps {
         weight: &CpuWeight,
         gate: Option<&CpuWeight>,
         rows: Range<usize>,
-        input: &[f32],
+        input: Input,
         out: &mut [f32],
     ) -> Result<()> {
         let tokens = weight.packing.shape().tokens(&rows, input.len(), out.len())?;
@@ -193,7 +196,7 @@ impl CpuOps {
         weight: &CpuWeight,
         gate: &CpuWeight,
         rows: Range<usize>,
-        input: &[f32],
+        input: Input,
         out: &mut [f32],
     ) -> Result<()> {
         let mut memory = std::mem::take(&mut self.linear.gates);
