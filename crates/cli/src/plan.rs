@@ -10,8 +10,9 @@ use anyhow::Result;
 use headspan_engine::launch::auto::this_host;
 use headspan_engine::launch::{CommKind, DeviceKind, LaunchOptions};
 use headspan_engine::{Algorithm, Config, EngineOptions, ModelSource};
+use headspan_parallel::Shares;
 use headspan_parallel::cost::{Machine, Placement, Prediction, Request, Workload};
-use headspan_tools::measure::measure;
+use headspan_tools::measure::{Measured, measure};
 
 use self::machine::{MachineArgs, Saving};
 use self::report::{Report, Row};
@@ -19,11 +20,14 @@ use crate::attend::MaskArgs;
 use crate::bench::attention::ShapeArgs;
 use crate::compute::ComputeArgs;
 use crate::model::PrecisionArgs;
-use crate::strategy::one_of;
+use crate::strategy::{SharesArg, one_of};
 use crate::{exit, output};
 
 /// Up to here every rank count is predicted, and beyond it the powers of two.
 const EVERY_COUNT: usize = 8;
+
+/// With less of the CPUs' time than this, a measurement shared them with other work.
+const IDLE_CPU_SHARE: f64 = 0.85;
 
 const HELP: &str = "\
 Nothing runs and no weights are read. Predictions come from the machine's description, which
@@ -50,7 +54,7 @@ pub(crate) struct Args {
     /// Write the description there [default: ~/.config/headspan/machine.json, where auto finds it]
     #[arg(long, value_name = "FILE", requires = "measure")]
     save: Option<Option<PathBuf>>,
-    /// A shape from qwen3-0.6b to qwen3-32b, a hub repository, a folder, a GGUF file or a config.json
+    /// A shape from qwen3-0.6b to qwen3-235b-a22b, a hub repository, a folder, a GGUF file or a config.json
     #[arg(long, value_name = "NAME", default_value = "qwen3-0.6b", value_hint = clap::ValueHint::AnyPath)]
     model: String,
     /// Tokens in each prompt
@@ -62,6 +66,10 @@ pub(crate) struct Args {
     /// Prompts that run together
     #[arg(long, value_name = "N", default_value = "1")]
     batch: NonZeroUsize,
+    /// The relative amount of work for each rank, such as 2,1,1, which also gives their number
+    /// [default: auto, by the description's each_node]
+    #[arg(long, value_name = "LIST", conflicts_with = "measure")]
+    shares: Option<SharesArg>,
     #[command(flatten)]
     precision: PrecisionArgs,
     #[command(flatten)]
@@ -114,9 +122,12 @@ pub(crate) fn run(args: Args) -> Result<()> {
     match &args.attention {
         Some(Attention::Attention { shape, mask, survey }) => {
             shape.shape().check().map_err(exit::usage)?;
-            survey.run(&shape.shape().workload(shape.precision(), mask.mask()), false)
+            survey.run(&shape.shape().workload(shape.precision(), mask.mask()), false, None)
         }
-        None => args.survey.run(&args.workload()?, true),
+        None => {
+            let shares = args.shares.as_ref().and_then(SharesArg::list);
+            args.survey.run(&args.workload()?, true, shares)
+        }
     }
 }
 
@@ -124,7 +135,14 @@ fn describe(args: &Args) -> Result<()> {
     let options = args.survey.compute.options()?;
     let save = args.save.as_ref().filter(|_| options.holds_root());
     let saving = save.map(|path| Saving::to(path.as_deref())).transpose()?;
-    let Some(machine) = measure(&options)? else { return Ok(()) };
+    let Some(Measured { machine, cpu_share }) = measure(&options)? else { return Ok(()) };
+    if cpu_share < IDLE_CPU_SHARE {
+        output::warn(format_args!(
+            "the machine was busy: a thread got only {:.0}% of a CPU, so these figures are too low. \
+             Measure again when it is idle, with no more threads than CPUs",
+            100.0 * cpu_share
+        ));
+    }
     if let Some(saving) = saving {
         let path = saving.path.clone();
         saving.finish(&machine)?;
@@ -159,26 +177,29 @@ impl Args {
 }
 
 impl SurveyArgs {
-    fn run(&self, workload: &Workload, is_model: bool) -> Result<()> {
+    fn run(&self, workload: &Workload, is_model: bool, shares: Option<&Shares>) -> Result<()> {
         let launch = self.compute.options()?;
         let machine = self.machine(&launch)?;
         let threads = launch.threads.or((launch.device == DeviceKind::Cuda).then_some(1));
         let filling = machine.nodes * (machine.cores / threads.unwrap_or(1)).max(1);
-        let most = launch.ranks.unwrap_or(filling.min(LaunchOptions::MOST_THREADS));
-        let is_listed = |&ranks: &usize| {
-            ranks <= EVERY_COUNT
-                || ranks.is_power_of_two()
-                || [machine.nodes, most].contains(&ranks)
+        let sharing = shares.map(|shares| shares.weights().len());
+        let most = launch.ranks.or(sharing).unwrap_or(filling).min(LaunchOptions::MOST_THREADS);
+        if let Some(shares) = sharing.filter(|&shares| shares != most) {
+            return Err(exit::usage(headspan_parallel::Error::ShareCount { shares, ranks: most }));
+        }
+        let is_usual = |ranks: usize| {
+            ranks <= EVERY_COUNT || ranks.is_power_of_two() || ranks == machine.nodes
         };
+        let is_listed = |&ranks: &usize| ranks == most || (shares.is_none() && is_usual(ranks));
         let is_wanted = |&known: &Algorithm| self.attention_algo.is_none_or(|only| only == known);
 
         let mut rows = Vec::new();
         for ranks in (1..=most).filter(is_listed) {
             for algorithm in Algorithm::ALL.iter().copied().filter(is_wanted) {
                 let workload = workload.clone().with_algorithm(algorithm);
-                let all =
-                    workload.compare(&machine, Placement::spread(&machine, ranks, threads))?;
-                let auto = Prediction::best(all.iter());
+                let placement = Placement::spread(&machine, ranks, threads);
+                let all = workload.compare_with_shares(shares, &machine, placement)?;
+                let auto = Prediction::auto(&all);
                 rows.extend(all.into_iter().enumerate().map(|(index, prediction)| Row {
                     is_auto: auto == Some(index),
                     algorithm,

@@ -40,9 +40,18 @@ pub(crate) struct StrategyArgs {
 }
 
 #[derive(Debug, Clone)]
-enum SharesArg {
+pub(crate) enum SharesArg {
     Auto,
     List(Shares),
+}
+
+impl SharesArg {
+    pub(crate) const fn list(&self) -> Option<&Shares> {
+        match self {
+            Self::Auto => None,
+            Self::List(shares) => Some(shares),
+        }
+    }
 }
 
 impl FromStr for SharesArg {

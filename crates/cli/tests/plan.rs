@@ -173,6 +173,31 @@ fn auto_takes_what_plan_says_from_the_description_that_it_finds() {
 }
 
 #[test]
+fn plan_shares_the_work_among_unequal_nodes_or_as_it_is_told() {
+    let unequal = r#"{"nodes": 2, "cores": 1, "each_node": [{}, {"speed": 2, "memory_gb": 8}]}"#;
+    let home = Home::new().with("unequal.json", unequal);
+    let plan = "headspan plan --machine unequal.json";
+    let headwise = |rows: &[Value]| {
+        let wanted = |row: &&Value| row["ranks"] == 2 && row["strategy"] == "headwise";
+        rows.iter().find(wanted).unwrap().clone()
+    };
+    let told = home.json(&format!("{plan} --shares 2,1"));
+    assert!(told.iter().all(|row| row["ranks"] == 2));
+    let (measured, told) = (headwise(&home.json(plan)), headwise(&told));
+    assert_eq!(measured["shares"], serde_json::json!([1.0, 2.0]));
+    assert!(number(&told["seconds"]) > 1.5 * number(&measured["seconds"]));
+    assert!(home.exits(0, plan).out.contains("--shares 1.000,2.000"));
+    assert!(home.exits(2, &format!("{plan} --shares 2,1 --ranks 3")).err.contains("shares"));
+}
+
+#[test]
+fn measuring_notices_threads_that_get_only_part_of_a_cpu() {
+    let threads = 2 * std::thread::available_parallelism().unwrap().get();
+    let printed = Home::new().exits(0, &format!("headspan plan --measure --threads {threads}"));
+    assert!(printed.err.contains("the machine was busy"), "{}", printed.err);
+}
+
+#[test]
 fn a_measured_machine_is_saved_where_plan_finds_it() {
     let home = Home::new();
     let measured = home.json("headspan plan --measure --save --threads 1").remove(0);

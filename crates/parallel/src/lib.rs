@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod attend;
+mod capacity;
 pub mod cost;
 mod error;
 mod grid;
@@ -13,6 +14,7 @@ mod strategy;
 mod wire;
 
 pub use attend::{Call, SplitAttention};
+pub use capacity::Capacity;
 pub use error::{Error, Result};
 pub use grid::Grid;
 pub use headspan_attention::{Mask, Options, Problem, Tensors};

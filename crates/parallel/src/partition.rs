@@ -187,6 +187,11 @@ impl Partition {
         (0..self.shape.spans).flat_map(|span| self.nodes(span))
     }
 
+    /// A span's part of the work that the spans share.
+    pub(crate) fn span_share(&self, span: usize) -> f64 {
+        self.spans.weights()[span] / self.spans.total()
+    }
+
     /// A span's part of a long KV cache.
     pub fn key_share(&self, span: usize) -> f64 {
         self.spans.cut(span, STREAMS, 1).len() as f64 / STREAMS as f64

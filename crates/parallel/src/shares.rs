@@ -38,13 +38,18 @@ impl Shares {
         Self { bounds: [0.0].into_iter().chain(after_each).collect(), weights }
     }
 
-    fn total(&self) -> f64 {
+    pub(crate) fn total(&self) -> f64 {
         self.bounds[self.weights.len()]
     }
 
     /// Each part's weight.
     pub fn weights(&self) -> &[f64] {
         &self.weights
+    }
+
+    /// Whether all parts have the same share.
+    pub fn are_equal(&self) -> bool {
+        self.weights.iter().all(|&weight| weight == self.weights[0])
     }
 
     /// One part's run of `0..total`, in whole `unit`s but for the end. The parts' runs follow one
@@ -65,7 +70,7 @@ impl Shares {
     pub fn deal(&self, index: usize) -> usize {
         /// Stepping by the golden ratio spreads any number of jobs most evenly.
         const STEP: f64 = 0.618_033_988_749_894_9;
-        if self.weights.iter().all(|&weight| weight == self.weights[0]) {
+        if self.are_equal() {
             return index % self.weights.len();
         }
         let point = (index as f64 * STEP).fract() * self.total();

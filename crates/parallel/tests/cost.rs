@@ -2,8 +2,8 @@
 
 use headspan_attention::{Algorithm, Heads, Mask};
 use headspan_parallel::cost::{
-    AttentionWork, Ceiling, Link, Machine, ModelWork, Placement, Prediction, Request, Weights,
-    Workload,
+    AttentionWork, Ceiling, Link, Machine, ModelWork, Node, Placement, Prediction, Request,
+    Weights, Workload,
 };
 use headspan_parallel::{Partition, Split, Strategy, Work};
 use proptest::prelude::*;
@@ -128,6 +128,36 @@ fn with_unequal_shares_auto_divides_the_weights() {
         workload.resolve(&split, &machine, Placement::spread(&machine, 2, None)).strategy
     };
     assert_eq!(["1,1", "2,1"].map(chosen), [Strategy::Sequence, Strategy::Pipeline]);
+}
+
+#[test]
+fn unequal_nodes_get_shares_by_their_speed_and_their_memory() {
+    let (mut machine, workload) = (cluster(2, 1), model(1, 512, 0));
+    machine.between_nodes = Link { latency_us: 0.1, gb_per_s: 1000.0 };
+    machine.each_node = vec![Node::default(); 2];
+    machine.each_node[1].speed = 3.0;
+    let with = |shares: Option<&str>, machine: &Machine| {
+        let mut split = Split::new(Strategy::Headwise);
+        split.shares = shares.map(|shares| shares.parse().unwrap());
+        workload.predict(&split, machine, Placement::spread(machine, 2, None)).unwrap()
+    };
+    let (equal, measured) = (with(Some("1,1"), &machine), with(None, &machine));
+    assert_eq!(measured.shares.as_ref().unwrap().weights(), [1.0, 3.0]);
+    assert_near(equal.seconds() / measured.seconds(), 2.0, 0.1);
+    assert_near(measured.node_bytes, 0.75 * 2.0 * WEIGHTS, 0.1);
+
+    machine.each_node[1].memory_gb = Some(0.5);
+    assert!(!with(Some("1,1"), &machine).fits && with(None, &machine).fits);
+    machine.each_node[0].speed = 0.0;
+    assert!(machine.check().unwrap_err().to_string().contains("each_node.speed"));
+}
+
+#[test]
+fn a_pipeline_speeds_up_a_prefill_but_not_one_reply() {
+    let (machine, workload) = (cluster(2, 1), model(1, 2048, 16));
+    let [one, two] = [1, 2].map(|ranks| predict(&workload, Strategy::Pipeline, &machine, ranks));
+    assert_near(one.prefill.seconds() / two.prefill.seconds(), 2.0 * 8.0 / 9.0, 0.05);
+    assert_near(two.decode.seconds(), one.decode.seconds(), 0.02);
 }
 
 #[test]

@@ -246,7 +246,7 @@ fn products(config: &Config, weight_bytes: impl Fn(&Projection) -> Option<f64>) 
     };
     // The gate and the up projection have one shape, and give one result for each expert.
     let mut gated = product(&mlp.gate);
-    (gated.matrices, gated.results) = (2, active);
+    (gated.matrices, gated.results, gated.feeds_product) = (2, active, true);
     gated.weight_bytes = gated.weight_bytes.zip(weight_bytes(&mlp.up)).map(|(a, b)| a.midpoint(b));
     qkv.iter().map(product).chain([product(&attention_output), gated, product(&mlp.down)]).collect()
 }

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use headspan_engine::Algorithm;
-use headspan_parallel::Strategy;
 use headspan_parallel::cost::{Ceiling, Cost, Link, MARGIN, Machine, Placement, Prediction};
+use headspan_parallel::{Shares, Strategy};
 use indicatif::DecimalBytes;
 use serde_json::json;
 
@@ -44,6 +44,7 @@ impl Report<'_> {
                 "recommended": index == best,
             });
             if self.is_model {
+                object["shares"] = json!(prediction.shares.as_ref().map(Shares::weights));
                 object["prefill_seconds"] = json!(prefill.seconds());
                 object["decode_seconds"] = json!(decode.seconds());
             }
@@ -140,12 +141,13 @@ pub(super) fn describe(machine: &Machine) -> String {
         format!("{one_thread:.0} {unit} on one thread and {all:.0} on all")
     };
     let link = |Link { latency_us, gb_per_s }| format!("{latency_us:.1} µs and {gb_per_s:.3} GB/s");
-    let memory = machine.memory_gb.map_or(String::new(), |gb| format!(", {gb:.1} GB"));
+    let memory = |gb: Option<f64>| gb.map_or(String::new(), |gb| format!(", {gb:.1} GB"));
     let mut text = format!(
-        "Machine: {} (nodes: {}; each: {} cores{memory})\n  FMA: {}\n  reads: {}\n  within a node: {}",
+        "Machine: {} (nodes: {}; each: {} cores{})\n  FMA: {}\n  reads: {}\n  within a node: {}",
         machine.name.escape_debug(),
         machine.nodes,
         machine.cores,
+        memory(machine.memory_gb),
         ceiling(machine.fma_gflops, "GFLOP/s"),
         ceiling(machine.memory_gb_per_s, "GB/s"),
         link(machine.within_node),
@@ -153,14 +155,23 @@ pub(super) fn describe(machine: &Machine) -> String {
     if machine.nodes > 1 {
         text += &format!("\n  between nodes: {}", link(machine.between_nodes));
     }
+    for index in 0..machine.each_node.len().min(machine.nodes) {
+        let node = machine.node(index);
+        text +=
+            &format!("\n  node {index}: {:.2} times as fast{}", node.speed, memory(node.memory_gb));
+    }
     text
 }
 
 fn recommendation(Row { prediction, algorithm, .. }: &Row) -> String {
     let Placement { ranks, node_ranks, threads, processes, .. } = prediction.placement;
-    let options = format!("--threads {threads} --attention-algo {algorithm}");
+    let mut options = format!("--threads {threads} --attention-algo {algorithm}");
     if ranks == 1 {
         return format!("Recommended: one rank\n  headspan ... {options}");
+    }
+    if let Some(shares) = &prediction.shares {
+        let rounded = shares.weights().iter().map(|share| format!("{share:.3}"));
+        options += &format!(" --shares {}", Vec::from_iter(rounded).join(","));
     }
     let launch = match processes {
         true => {

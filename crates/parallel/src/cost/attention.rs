@@ -3,8 +3,8 @@
 use headspan_attention::{Algorithm, Heads, Mask, Sequence};
 use headspan_tensor::DType;
 
-use super::Footprint;
 use super::hardware::{Attend, Cost, Hardware};
+use super::memory::Footprint;
 use crate::{Partition, Strategy};
 
 /// The queries at which a mask is looked at.

@@ -120,11 +120,16 @@ pub(super) struct Hardware<'a> {
 }
 
 impl<'a> Hardware<'a> {
-    /// `busy_ranks` of rank 0's node have work.
-    pub(super) fn new(machine: &'a Machine, placement: Placement, busy_ranks: usize) -> Self {
+    /// `busy_ranks` of the node have work, and its ceilings are `speed` times the machine's.
+    pub(super) fn new(
+        machine: &'a Machine,
+        placement: Placement,
+        busy_ranks: usize,
+        speed: f64,
+    ) -> Self {
         let threads = busy_ranks.clamp(1, placement.node_ranks).saturating_mul(placement.threads);
         let [flops_per_thread, bytes_per_thread] = [machine.fma_gflops, machine.memory_gb_per_s]
-            .map(|ceiling| ceiling.per_thread(threads, machine.cores));
+            .map(|ceiling| speed * ceiling.per_thread(threads, machine.cores));
         Self { machine, placement, flops_per_thread, bytes_per_thread }
     }
 

@@ -7,7 +7,7 @@ const MOST_COUNT: usize = 1 << 16;
 /// Inside these bounds no product of figures overflows or vanishes.
 const FIGURES: std::ops::RangeInclusive<f64> = 1e-9..=1e12;
 
-/// A cluster of equal nodes, measured or typed. Whatever a description leaves out is that of
+/// A cluster, measured or typed. Whatever a description leaves out is that of
 /// [`Machine::default`], a plain server.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -33,6 +33,26 @@ pub struct Machine {
     pub between_nodes: Link,
     /// How near the kernels come to the ceilings.
     pub efficiency: Efficiency,
+    /// How the first nodes, in the order of their ranks, differ from the figures above.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub each_node: Vec<Node>,
+}
+
+/// One node of a cluster whose nodes differ.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Node {
+    /// What its ceilings are multiplied by.
+    pub speed: f64,
+    /// Its memory, in place of [`Machine::memory_gb`].
+    pub memory_gb: Option<f64>,
+}
+
+impl Default for Node {
+    fn default() -> Self {
+        Self { speed: 1.0, memory_gb: None }
+    }
 }
 
 /// The most that a node can do of something in a second.
@@ -108,6 +128,7 @@ impl Default for Machine {
             within_node: Link { latency_us: 1.0, gb_per_s: 10.0 },
             between_nodes: Link { latency_us: 40.0, gb_per_s: 1.1 },
             efficiency: Efficiency::default(),
+            each_node: Vec::new(),
         }
     }
 }
@@ -144,6 +165,12 @@ impl Machine {
         }
     }
 
+    /// The node with this index.
+    pub fn node(&self, index: usize) -> Node {
+        let node = self.each_node.get(index).copied().unwrap_or_default();
+        Node { memory_gb: node.memory_gb.or(self.memory_gb), ..node }
+    }
+
     /// Fails if a figure is out of range, naming it.
     pub fn check(&self) -> Result<(), MachineError> {
         let Self { fma_gflops: fma, memory_gb_per_s: memory, efficiency, .. } = self;
@@ -169,8 +196,12 @@ impl Machine {
             ("efficiency.read_weights", Some(efficiency.read_weights)),
             ("efficiency.read_q8_weights", Some(efficiency.read_q8_weights)),
             ("efficiency.read_cache", Some(efficiency.read_cache)),
-        ]
-        .map(|(field, value)| (field, value, FIGURES));
+        ];
+        let of_nodes = self.each_node.iter().flat_map(|node| {
+            [("each_node.speed", Some(node.speed)), ("each_node.memory_gb", node.memory_gb)]
+        });
+        let figures =
+            figures.into_iter().chain(of_nodes).map(|(field, value)| (field, value, FIGURES));
         for (field, value, range) in counts.into_iter().chain(figures) {
             if let Some(value) = value.filter(|value| !range.contains(value)) {
                 let (least, most) = range.into_inner();

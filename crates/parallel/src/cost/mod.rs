@@ -22,26 +22,22 @@
 mod attention;
 mod hardware;
 mod machine;
+mod memory;
 mod model;
+mod predict;
 mod product;
 
 use headspan_attention::{Algorithm, Heads};
 
 pub use self::attention::AttentionWork;
-use self::attention::Shards;
 pub use self::hardware::Cost;
-use self::hardware::Hardware;
-pub use self::machine::{Ceiling, Efficiency, Link, Machine, MachineError};
-use self::model::Steps;
+pub use self::machine::{Ceiling, Efficiency, Link, Machine, MachineError, Node};
 pub use self::model::{ModelWork, Request, Weights};
 pub use self::product::Product;
-use crate::{GridShape, Partition, Result, Shares, Split, Strategy, Work};
+use crate::{GridShape, Result, Shares, Split, Strategy, Work};
 
 /// A gain smaller than this is below what the model can tell, and not worth more ranks.
 pub const MARGIN: f64 = 0.03;
-
-/// What a process holds before it has any data: its code, stacks and scratch.
-const PROCESS_BYTES: f64 = 16e6;
 
 /// Where ranks run. Neighbouring ranks share a node.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -94,6 +90,8 @@ pub struct Prediction {
     pub grid: GridShape,
     /// Whether decoding is faster with [`Split::slow_link`].
     pub slow_link: bool,
+    /// The ranks' shares, unless they are equal.
+    pub shares: Option<Shares>,
     /// Where the ranks run.
     pub placement: Placement,
     /// A model's prefill, or all of attention alone.
@@ -102,22 +100,12 @@ pub struct Prediction {
     pub decode: Cost,
     /// The bytes of the largest process.
     pub process_bytes: f64,
-    /// The bytes of all the processes on its node.
+    /// The bytes of all the processes on the fullest node.
     pub node_bytes: f64,
-    /// Whether a node has that much memory.
+    /// Whether every node has the memory that it needs.
     pub fits: bool,
     /// Whether the CPU then gives one rank's result, bit for bit.
     pub exact: bool,
-}
-
-/// The bytes that ranks hold.
-struct Footprint {
-    /// By each rank, unless a thread of its process has the same head group.
-    shared: f64,
-    /// By each rank.
-    own: f64,
-    /// By rank 0 besides.
-    root: f64,
 }
 
 impl Prediction {
@@ -137,6 +125,20 @@ impl Prediction {
         let near = fitting.clone().find(|(_, each)| each.seconds() <= fastest * (1.0 + MARGIN));
         let smallest = || allowed.min_by(|a, b| a.1.node_bytes.total_cmp(&b.1.node_bytes));
         near.or_else(smallest).map(|(index, _)| index)
+    }
+
+    /// The index of the one that `auto` takes, of those of [`Workload::compare`]: the
+    /// [best](Self::best) that it may. Unequal shares follow the nodes' memory too, so with those
+    /// the weights must follow the shares.
+    pub fn auto(predictions: &[Self]) -> Option<usize> {
+        let divides =
+            |each: &Self| matches!(each.strategy, Strategy::Headwise | Strategy::Pipeline);
+        let mut allowed = predictions
+            .iter()
+            .enumerate()
+            .filter(|(_, each)| each.shares.is_none() || divides(each));
+        let best = Self::best(allowed.clone().map(|(_, each)| each))?;
+        allowed.nth(best).map(|(index, _)| index)
     }
 }
 
@@ -177,29 +179,40 @@ impl Workload {
 
     /// One prediction for each strategy that applies. The simplest come first.
     pub fn compare(&self, machine: &Machine, placement: Placement) -> Result<Vec<Prediction>> {
+        self.compare_with_shares(None, machine, placement)
+    }
+
+    /// The same with given shares, which [`predict`](Self::predict) explains.
+    pub fn compare_with_shares(
+        &self,
+        shares: Option<&Shares>,
+        machine: &Machine,
+        placement: Placement,
+    ) -> Result<Vec<Prediction>> {
         use Strategy::*;
         let strategies: &[_] = match self.kind {
             Kind::Attention(_) => &[Headwise, Rows, Sequence, Hybrid],
             Kind::Model(..) => &[Headwise, Data, Sequence, Hybrid, Pipeline],
         };
-        let predict = |strategy| self.predict(&Split::new(strategy), machine, placement);
+        let predict = |strategy| {
+            let split = Split { shares: shares.cloned(), ..Split::new(strategy) };
+            self.predict(&split, machine, placement)
+        };
         strategies.iter().copied().map(predict).collect()
     }
 
     /// `split` with its strategy chosen if that was [`Strategy::Auto`], and with
     /// [`slow_link`](Split::slow_link) set if that is faster. A split that does not suit the work or
-    /// the ranks comes back as it is, for [`Partition::new`] to refuse.
+    /// the ranks comes back as it is, for [`Partition::new`](crate::Partition::new) to refuse.
     pub fn resolve(&self, split: &Split, machine: &Machine, placement: Placement) -> Split {
+        let shares = split.shares.as_ref();
         let chosen = if split.strategy == Strategy::Auto && split.grid.is_none() {
-            let mut all = self.compare(machine, placement).unwrap_or_default();
-            let shares = split.shares.as_ref().map_or(&[][..], Shares::weights);
-            if matches!(self.kind, Kind::Model(..)) && shares.iter().any(|&each| each != shares[0])
-            {
-                // Unequal shares follow the nodes' memory too, so the weights must follow the shares.
-                all.retain(|each| matches!(each.strategy, Strategy::Headwise | Strategy::Pipeline));
-                all.iter_mut().for_each(|each| each.fits = true);
+            let mut all = self.compare_with_shares(shares, machine, placement).unwrap_or_default();
+            if machine.each_node.is_empty() {
+                // Its one figure for memory says nothing of the nodes that have larger shares.
+                all.iter_mut().for_each(|each| each.fits |= each.shares.is_some());
             }
-            Prediction::best(all.iter()).map(|best| all[best].clone())
+            Prediction::auto(&all).map(|best| all.swap_remove(best))
         } else {
             self.predict(split, machine, placement).ok()
         };
@@ -207,70 +220,6 @@ impl Workload {
             strategy,
             slow_link: slow_link || split.slow_link,
             ..split.clone()
-        })
-    }
-
-    /// What the strategy and grid of `split` would take. Shares are for unequal nodes, which they
-    /// are taken to even out.
-    pub fn predict(
-        &self,
-        split: &Split,
-        machine: &Machine,
-        placement: Placement,
-    ) -> Result<Prediction> {
-        let Placement { ranks, processes, .. } = placement;
-        let node_ranks = placement.node_ranks.min(ranks).max(1);
-        let placement = Placement { node_ranks, threads: placement.threads.max(1), ..placement };
-        let partition = |work, slow_link| {
-            let split = Split { shares: None, slow_link, ..split.clone() };
-            Partition::new(&split, ranks, node_ranks, work)
-        };
-        let (partition, prefill, decode, footprint) = match &self.kind {
-            Kind::Attention(work) => {
-                let queries = work.batch.saturating_mul(work.queries);
-                let partition =
-                    partition(Work::Attention { kv_heads: work.heads.kv, queries }, false)?;
-                let hardware = Hardware::new(machine, placement, node_ranks);
-                let shards = Shards::new(work, self.algorithm, &partition, &hardware);
-                let (cost, footprint) = (shards.cost(), shards.footprint());
-                (partition, cost, Cost::default(), footprint)
-            }
-            Kind::Model(work, products) => {
-                let (fast, slow) = (partition(Work::Model, false)?, partition(Work::Model, true)?);
-                let busy =
-                    if fast.strategy() == Strategy::Data { work.request.batch } else { ranks };
-                let hardware = Hardware::new(machine, placement, busy);
-                let steps =
-                    |partition| Steps::new(work, products, self.algorithm, partition, &hardware);
-                let step_seconds = |partition| steps(partition).decode_step().seconds();
-                let partition =
-                    if step_seconds(&slow) < step_seconds(&fast) { &slow } else { &fast };
-                let steps = steps(partition);
-                let decode = steps.decode_step() * work.request.decode as f64;
-                (partition.clone(), steps.prefill(), decode, steps.footprint())
-            }
-        };
-
-        let Footprint { shared, own, root } = footprint;
-        let (process_bytes, node_bytes) = if processes {
-            let each = PROCESS_BYTES + shared + own;
-            (root + each, root + each * node_ranks as f64)
-        } else {
-            let copies = (partition.shape().heads * partition.stages()).min(node_ranks) as f64;
-            let all = PROCESS_BYTES + root + shared * copies + own * node_ranks as f64;
-            (all, all)
-        };
-        Ok(Prediction {
-            strategy: partition.strategy(),
-            grid: partition.shape(),
-            slow_link: partition.slow_link(),
-            fits: machine.memory_gb.is_none_or(|gb| node_bytes <= gb * 1e9),
-            exact: matches!(self.kind, Kind::Model(..)) || partition.shape().spans == 1,
-            placement,
-            prefill,
-            decode,
-            process_bytes,
-            node_bytes,
         })
     }
 }

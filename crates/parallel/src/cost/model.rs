@@ -1,13 +1,14 @@
 //! The cost of a model's prefill and decode: the steps that [`Step`](crate::Step) would take, as
-//! rank 0 sees them. No rank has a larger share.
+//! one rank sees them.
 
 use std::ops::Range;
 
 use headspan_attention::{Algorithm, CacheShape, Heads};
 use headspan_tensor::DType;
 
+use super::Product;
 use super::hardware::{Attend, Cost, Group, Hardware};
-use super::{Footprint, Product};
+use super::memory::Footprint;
 use crate::step::Deal;
 use crate::{Chunk, GridShape, Partition, StepLayout, Strategy};
 
@@ -15,6 +16,8 @@ use crate::{Chunk, GridShape, Partition, StepLayout, Strategy};
 const MOST_TOKENS: usize = 1 << 32;
 /// Activations are f32.
 const ACTIVATION_BYTES: f64 = 4.0;
+/// One that is rounded to a byte, with its part of a scale.
+const ROUNDED_BYTES: f64 = 36.0 / 32.0;
 /// The passes over the residual stream that a layer's two norms make.
 const NORM_PASSES: f64 = 8.0;
 /// The passes over queries, keys and values that their norms, their rotation and the cache make.
@@ -124,19 +127,43 @@ impl ModelWork {
         vec![
             Product { by_heads: true, ..Product::new(qkv, self.hidden) },
             Product::new(self.hidden, width(query, value_dim)),
-            Product { matrices: 2, ..Product::new(self.intermediate, self.hidden) },
+            Product {
+                matrices: 2,
+                feeds_product: true,
+                ..Product::new(self.intermediate, self.hidden)
+            },
             Product::new(self.hidden, self.intermediate),
         ]
     }
 }
 
-/// Rank 0 of a model.
+/// What one rank spends on a prefill or on a token of each reply, and in how many steps.
+#[derive(Clone, Copy)]
+pub(super) struct Pass {
+    cost: Cost,
+    steps: usize,
+}
+
+impl Pass {
+    /// The time of the ranks together. The slowest sets the pace, and a pipeline's other stages add
+    /// one step each, while it fills and drains.
+    pub(super) fn together(passes: impl Iterator<Item = Self>, is_pipeline: bool) -> Cost {
+        let mut passes = Vec::from_iter(passes);
+        passes.sort_by(|a, b| a.cost.seconds().total_cmp(&b.cost.seconds()));
+        let slowest = passes.pop().map_or_else(Cost::default, |pass| pass.cost);
+        let others = passes.iter().filter(|_| is_pipeline);
+        slowest + others.map(|pass| pass.cost * (pass.steps as f64).recip()).sum()
+    }
+}
+
+/// One rank of a model.
 pub(super) struct Steps<'a> {
     work: &'a ModelWork,
     products: &'a [Product],
     algorithm: Algorithm,
     partition: &'a Partition,
-    hardware: &'a Hardware<'a>,
+    rank: usize,
+    hardware: Hardware<'a>,
     /// The sequences of its team.
     batch: usize,
     /// The width of attention's result.
@@ -153,25 +180,29 @@ impl<'a> Steps<'a> {
         products: &'a [Product],
         algorithm: Algorithm,
         partition: &'a Partition,
-        hardware: &'a Hardware<'a>,
+        rank: usize,
+        hardware: Hardware<'a>,
     ) -> Self {
-        let teams =
-            if partition.strategy() == Strategy::Data { hardware.placement.ranks } else { 1 };
+        let batch = match partition.strategy() {
+            Strategy::Data => partition.shares().cut(rank, work.request.batch, 1).len(),
+            _ => work.request.batch,
+        };
         let Heads { query, kv, value_dim, .. } = work.cache.heads;
         Self {
             work,
             products,
             algorithm,
             partition,
+            rank,
             hardware,
-            batch: work.request.batch.div_ceil(teams),
+            batch,
             attended: query as f64 * value_dim as f64,
-            layers: partition.layers(0, work.cache.layers).len() as f64,
-            head_share: partition.kv_heads(0, kv).len() as f64 / kv.max(1) as f64,
+            layers: partition.layers(rank, work.cache.layers).len() as f64,
+            head_share: partition.kv_heads(rank, kv).len() as f64 / kv.max(1) as f64,
         }
     }
 
-    pub(super) fn prefill(&self) -> Cost {
+    pub(super) fn prefill(&self) -> Pass {
         /// A longer prompt is costed from this many of its chunks, evenly spaced.
         const SAMPLES: usize = 64;
         let prompt = self.work.request.prompt.min(MOST_TOKENS);
@@ -183,17 +214,17 @@ impl<'a> Steps<'a> {
             let start = chunk as usize * limit;
             self.feed(start..start + limit, limit, false)
         };
-        let steps = (0..samples).map(sample).sum::<Cost>()
+        let cost = (0..samples).map(sample).sum::<Cost>()
             * (before_last as f64 / samples.max(1) as f64)
             + self.feed(before_last * limit..prompt, limit, true);
-        steps * self.draining(prompt)
+        Pass { cost, steps: self.steps(prompt) }
     }
 
     /// One step of decoding, halfway through the reply.
-    pub(super) fn decode_step(&self) -> Cost {
+    pub(super) fn decode_step(&self) -> Pass {
         let Request { prompt, decode, .. } = self.work.request;
         let end = prompt.min(MOST_TOKENS) + decode.min(MOST_TOKENS) / 2 + 1;
-        self.feed(end - 1..end, self.step_tokens(1), true) * self.draining(1)
+        Pass { cost: self.feed(end - 1..end, self.step_tokens(1), true), steps: self.steps(1) }
     }
 
     /// The most tokens in a step, when each sequence has `tokens` new ones.
@@ -202,10 +233,23 @@ impl<'a> Steps<'a> {
         self.partition.step_tokens().min(self.partition.stage_tokens(total))
     }
 
-    /// How much longer a batch takes because its last step must still pass the later stages.
-    fn draining(&self, tokens: usize) -> f64 {
-        let steps = tokens.saturating_mul(self.batch).div_ceil(self.step_tokens(tokens)).max(1);
-        1.0 + (self.partition.stages() - 1) as f64 / steps as f64
+    /// The steps that they take.
+    fn steps(&self, tokens: usize) -> usize {
+        tokens.saturating_mul(self.batch).div_ceil(self.step_tokens(tokens)).max(1)
+    }
+
+    fn span(&self) -> usize {
+        self.partition.span(self.rank)
+    }
+
+    /// The bytes in which an activation travels to a product.
+    fn rounded_bytes(&self) -> f64 {
+        let bf16_pays = self.hardware.machine.efficiency.bf16_attention_gain > 1.0;
+        match self.work.weights {
+            Weights::Q8 => ROUNDED_BYTES,
+            Weights::Bf16 if bf16_pays => Weights::Bf16.bytes(),
+            Weights::Bf16 | Weights::Float(_) => ACTIVATION_BYTES,
+        }
     }
 
     pub(super) fn footprint(&self) -> Footprint {
@@ -215,13 +259,16 @@ impl<'a> Steps<'a> {
         let layer: f64 = self.products.iter().map(stored).sum();
         let table =
             |weight_bytes| stored(&Product { weight_bytes, ..Product::new(vocabulary, hidden) });
-        let has_output = !self.work.tied_embeddings && self.partition.is_last_stage(0);
-        let output = if has_output { table(self.work.output_bytes) } else { 0.0 };
+        let (is_last, is_tied) =
+            (self.partition.is_last_stage(self.rank), self.work.tied_embeddings);
+        let has_embeddings = self.partition.stage(self.rank) == 0 || (is_last && is_tied);
+        let tables = f64::from(has_embeddings) * table(self.work.embedding_bytes)
+            + f64::from(is_last && !is_tied) * table(self.work.output_bytes);
         let token_bytes = self.layers * CacheShape { layers: 1, ..cache }.bytes_per_token() as f64;
 
         let cached = self.batch as f64
             * (request.prompt as f64 + request.decode as f64)
-            * self.partition.key_share(0);
+            * self.partition.key_share(self.span());
         let step =
             (self.batch as f64 * request.prompt as f64).min(self.partition.step_tokens() as f64);
         // The widest input is held twice, once rounded, and a gathered product once more.
@@ -233,7 +280,7 @@ impl<'a> Steps<'a> {
             .unwrap_or(0);
         let widths = 3.0 * hidden as f64 + self.own_qkv() + self.attended + 2.5 * widest as f64;
         Footprint {
-            shared: self.layers * layer + table(self.work.embedding_bytes) + output,
+            shared: self.layers * layer + tables,
             own: cached * self.head_share * token_bytes + step / spans * widths * ACTIVATION_BYTES,
             root: 0.0,
         }
@@ -242,7 +289,7 @@ impl<'a> Steps<'a> {
     fn held_rows(&self, product: &Product) -> f64 {
         match product.by_heads {
             true => product.outputs as f64 * self.head_share,
-            false => self.partition.held_rows(0, product.outputs).len() as f64,
+            false => self.partition.held_rows(self.rank, product.outputs).len() as f64,
         }
     }
 
@@ -270,7 +317,7 @@ impl<'a> Steps<'a> {
 
     fn step(&self, sequences: usize, tokens: &Range<usize>, predicts: bool) -> Cost {
         let ModelWork { cache, hidden, vocabulary, .. } = *self.work;
-        let (hardware, grid) = (self.hardware, self.partition.shape());
+        let (hardware, grid) = (&self.hardware, self.partition.shape());
         let (heads, spans) = (hardware.heads(grid), hardware.spans(grid));
         let layer_rows = self.products.iter().map(Product::width).fold(0, usize::saturating_add);
         // Both sides of the choice grow alike with the number of equal chunks.
@@ -278,28 +325,31 @@ impl<'a> Steps<'a> {
         let layout = StepLayout::choose(self.partition, cache, layer_rows, &chunks);
         let deal = Deal::of(layout, self.partition, &chunks);
 
-        let own = deal.positions(self.partition, 0, tokens.clone()).len();
+        let own = deal.positions(self.partition, self.span(), tokens.clone()).len();
         let own_tokens = sequences as f64 * own as f64;
-        let gather = |group: Group, width: f64| {
-            let bytes = own_tokens * width * ACTIVATION_BYTES;
+        let gather = |group: Group, width: f64, is_rounded: bool| {
+            let each = if is_rounded { self.rounded_bytes() } else { ACTIVATION_BYTES };
+            let bytes = own_tokens * width * each;
             let interleaved = if group.ranks > 1.0 && own_tokens > 1.0 { bytes } else { 0.0 };
             group.all_gather(bytes) + hardware.copy(interleaved)
         };
+        let span_share = self.partition.span_share(self.span());
         let product = |product: &Product| {
             let (outputs, held) = (product.width() as f64, self.held_rows(product));
-            let (sharers, gathered) = match (layout, product.by_heads) {
-                (StepLayout::Rows, true) => (spans.ranks, gather(spans, held)),
-                (StepLayout::Rows, false) => (spans.ranks, gather(hardware.world(), outputs)),
+            let gather = |group, width| gather(group, width, product.feeds_product);
+            let (share, gathered) = match (layout, product.by_heads) {
+                (StepLayout::Rows, true) => (span_share, gather(spans, held)),
+                (StepLayout::Rows, false) => (span_share, gather(hardware.world(), outputs)),
                 (_, true) => (1.0, Cost::default()),
                 (_, false) => (1.0, gather(heads, outputs)),
             };
-            self.linear(product, sharers, own_tokens) + gathered
+            self.linear(product, share, own_tokens) + gathered
         };
         let row_wise = NORM_PASSES * hidden as f64 + ROTATION_PASSES * self.own_qkv();
         let layer = self.products.iter().map(product).sum::<Cost>()
             + hardware.kernel(0.0, own_tokens * row_wise * ACTIVATION_BYTES)
             + self.attention(deal, sequences as f64, own as f64, tokens)
-            + gather(heads, self.attended);
+            + gather(heads, self.attended, true);
 
         let embedding = heads.all_gather(own_tokens * hidden as f64 * ACTIVATION_BYTES) * 2.0;
         let output =
@@ -311,15 +361,16 @@ impl<'a> Steps<'a> {
             true => hardware.world().all_gather(residual * stages) * (stages - 1.0).recip(),
             false => Cost::default(),
         };
+        let has_logits = predicts && self.partition.is_last_stage(self.rank);
         layer * self.layers
             + relay
             + embedding
-            + self.linear(&output, spans.ranks, sequences as f64) * (f64::from(predicts) / stages)
+            + self.linear(&output, span_share, sequences as f64) * f64::from(has_logits)
             + hardware.world().all_gather(0.0) * STEP_MESSAGES
     }
 
-    /// Its part of a product whose held rows so many ranks share.
-    fn linear(&self, product: &Product, sharers: f64, tokens: f64) -> Cost {
+    /// A product with a `share` of the rows that it holds.
+    fn linear(&self, product: &Product, share: f64, tokens: f64) -> Cost {
         let efficiency = &self.hardware.machine.efficiency;
         let (multiplying, reading) = match self.work.weights {
             Weights::Bf16 => (efficiency.linear_bf16, efficiency.read_weights),
@@ -327,18 +378,21 @@ impl<'a> Steps<'a> {
             Weights::Q8 => (efficiency.linear_q8, efficiency.read_q8_weights),
         };
         let (weights, bytes) =
-            (self.held_weights(product) / sharers, self.held_bytes(product) / sharers);
+            (self.held_weights(product) * share, self.held_bytes(product) * share);
         let flops = 2.0 * weights * tokens * product.active as f64;
         self.hardware.kernel(flops / multiplying, bytes * product.experts_read(tokens) / reading)
     }
 
     /// One layer's attention for `queries` of each sequence's new `tokens`.
     fn attention(&self, deal: Deal, sequences: f64, queries: f64, tokens: &Range<usize>) -> Cost {
-        let (hardware, CacheShape { heads, dtype, .. }) = (self.hardware, self.work.cache);
+        let (hardware, CacheShape { heads, dtype, .. }) = (&self.hardware, self.work.cache);
         let grid @ GridShape { spans, .. } = self.partition.shape();
         // In a ring its queries meet every span's keys in turn, and otherwise only its own.
-        let share =
-            if deal == Deal::All { self.partition.key_share(0) } else { 1.0 / spans as f64 };
+        let share = if deal == Deal::All {
+            self.partition.key_share(self.span())
+        } else {
+            1.0 / spans as f64
+        };
         let call = Attend {
             algorithm: self.algorithm,
             heads,

@@ -10,6 +10,8 @@ pub struct Product {
     pub inputs: usize,
     /// Whether the outputs belong to attention's heads, and so stay in their head group.
     pub by_heads: bool,
+    /// Whether only another product takes the outputs, so that they travel as it rounds them.
+    pub feeds_product: bool,
     /// The matrices of this shape that make one result together, as a gate and its partner do.
     pub matrices: usize,
     /// In a mixture, the experts that each have those matrices. Otherwise 1.
@@ -29,6 +31,7 @@ impl Product {
             outputs,
             inputs,
             by_heads: false,
+            feeds_product: false,
             matrices: 1,
             experts: 1,
             active: 1,
