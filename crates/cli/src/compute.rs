@@ -25,7 +25,7 @@ pub(crate) struct ComputeArgs {
     /// shm ignores a launcher
     #[arg(long, value_enum, default_value = "auto")]
     comm: Comm,
-    /// The instruction set; auto is the best that all ranks have
+    /// The instruction set; auto is each rank's best
     #[arg(long, default_value = "auto", value_parser = isa_parser())]
     isa: std::option::Option<headspan_simd::Isa>,
     /// The longest wait for another rank that makes no progress [default: 300]

@@ -176,7 +176,7 @@ pub(crate) struct VerifyArgs {
     /// The stack whose figures to use [default: the one that NCCL names in the log]
     #[arg(long, value_parser = stack())]
     stack: Option<Stack>,
-    /// The share of the published bandwidth that every size must reach
+    /// The share of the published bandwidth that every judged size must reach
     #[arg(long, default_value_t = Verifier::default().min_percent, value_name = "PERCENT")]
     min_percent: f64,
     /// The smallest size to compare, in K, M or G of 1024; at 1M, sizes under 512M only warn
