@@ -18,6 +18,15 @@ const WORKER_REQUESTS: [(&str, &str); 3] =
     [("cpu", "100"), ("memory", "200Gi"), ("ephemeral-storage", "2000Gi")];
 
 /// An `MPIJob` with one rank on each GPU.
+///
+/// It differs from Google's example pods where the MPI operator demands it: the workload is the
+/// first container, and the variables are on `mpirun`'s command line. Further variables may not
+/// replace those that the stack prescribes. The hub token's value is in no manifest and on no
+/// command line.
+///
+/// Each worker requests 100 CPUs, 200 GiB of memory and 2000 GiB of disk, as Google's TCPX test
+/// does. Google has no example of GPUDirect with an `MPIJob`, or with a placement group, on
+/// Autopilot.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Job {

@@ -30,6 +30,23 @@ const MAX_VALUES: usize = 2_000_000;
 
 /// Checks Pods, Jobs, CronJobs, Deployments, ReplicaSets, StatefulSets, JobSets and MPIJobs, and the
 /// network objects beside them. Other objects, and pods with no sign of GPUDirect, are left alone.
+///
+/// | Area | Errors | Warnings |
+/// |---|---|---|
+/// | File | Syntax, placeholders, unquoted numbers, nothing to check | A pod in an unknown object |
+/// | Node | Accelerator, driver, GPU count or sharing, capabilities | Privileges, placement |
+/// | Annotations | Missing, malformed or misplaced | A network neither `vpcN` nor in the file |
+/// | Sidecar | Missing; wrong image, flags or capabilities | Old tags or flags, blocking a Job |
+/// | Volumes | Undeclared, missing, or one folder off | A small `/dev/shm` |
+/// | Variables | Missing, wrong, or with quotes in the value | Unexpected, or out of sight |
+/// | MPIJob | Sidecar first, lost variables, too many ranks | Slots, policies, MPI's interfaces |
+///
+/// Variables are followed through `env`, ConfigMaps in the same file, inline shell scripts without
+/// their control flow, `mpirun -x` and Google's `nccl-env-profile.sh`. Script files, Secrets and an
+/// image's own `ENV` are out of sight. A missing field is reported at its nearest ancestor's line.
+///
+/// Autopilot's admission rules for these pods are not published. Google's Autopilot test pods pass;
+/// those for Standard clusters do not, since they select no accelerator.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct Checker {

@@ -11,6 +11,10 @@ const LONGEST_PREFIX: u8 = 29;
 const LONGEST_CLUSTER_NAME: usize = 40;
 
 /// An Autopilot cluster with its networks, Google's installers and the MPI operator.
+///
+/// `setup.sh` creates a VPC, a subnet and a firewall rule for each GPU interface, and the cluster.
+/// It then applies `networks.yaml`, whose networks are `vpc1`, `vpc2` and so on, Google's NCCL
+/// installer and device injector, and the MPI operator. `teardown.sh` deletes all this in reverse.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Setup {

@@ -17,6 +17,18 @@ const MEBIBYTE: u64 = 1 << 20;
 const JUDGED_FROM: u64 = 512 * MEBIBYTE;
 
 /// Compares the output of nccl-tests or `headspan bench collective` with Google's figures.
+///
+/// Google publishes an all-gather on 16 ranks and two nodes, at powers of two up to 512 MiB for
+/// TCPX and 8 GiB for TCPXO. Both the out-of-place and the in-place column are judged. Averages
+/// depend on the sweep, and are never compared.
+///
+/// A log fails if it is slow at a judged size, has wrong results, shows any network but the
+/// stack's, shows a crash, a cut-off run or a single host, or has nothing comparable. It gets a
+/// warning if it is slow at a smaller size, names no network, was run with `-c 0`, or stops below
+/// 128 MiB.
+///
+/// Lines may have any prefix, or lie in a log collector's JSON. The output of `--json` is read too,
+/// but it has no closing line, so it cannot show a run that stopped between two sizes.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Verifier {
