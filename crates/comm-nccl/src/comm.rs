@@ -20,6 +20,9 @@ use crate::{StartError, bootstrap};
 /// Calls are queued on the device's stream. The host carries barriers, splits, and reductions of
 /// 16-bit integers, which NCCL lacks. Dropping the last of a family ends NCCL: in good order once
 /// its work is done, or else by aborting.
+///
+/// The communicators are non-blocking, so that a deadline can end a call. Recent versions of NCCL
+/// start a thread for each such call, so small messages may be slower than under nccl-tests.
 pub struct NcclComm<H, D: Gpu = Cuda> {
     member: Member,
     /// One rank has none, so its calls are plain copies, which a graph can record.
