@@ -41,16 +41,16 @@ fn every_json_field_stays_and_is_in_the_manual() {
     let commands: [(&str, &str, &[&str]); 10] = [
         (
             "headspan generate --model $MODEL --tokens 1 --max-tokens 1",
-            "cli",
+            "json",
             &[
                 "prompt_tokens tokens text finish_reason cached_tokens prefill_seconds decode_seconds",
                 "index choice drafted_tokens accepted_tokens",
             ],
         ),
-        ("headspan logits --model $MODEL --tokens 1 --output a.npy", "cli", &["shape seconds"]),
+        ("headspan logits --model $MODEL --tokens 1 --output a.npy", "json", &["shape seconds"]),
         (
             "headspan bench model --model $MODEL --seq-len 4 --decode 1 --profile",
-            "cli",
+            "json",
             &[
                 RAN,
                 PROFILE,
@@ -69,14 +69,14 @@ fn every_json_field_stays_and_is_in_the_manual() {
         ),
         (
             "headspan bench collective all_reduce -b 8 -e 8",
-            "cli",
+            "json",
             &[
                 "collective comm ranks nodes size count type redop root time_us algbw busbw wrong in_place",
             ],
         ),
         (
             "CUDA_VISIBLE_DEVICES= headspan doctor",
-            "cli",
+            "json",
             &[
                 "comm launcher mpi nvidia cuda nvrtc cublas nccl missing elements wrong advice ranks",
                 "host node local_rank threads isa best_isa gpu cores allowed online per_core quota",

@@ -21,8 +21,9 @@ const WARM_UP_DECODE: usize = 2;
 const MAX_BATCH: u64 = 1 << 16;
 
 const DETAILS: &str = "\
---model also takes qwen3-0.6b (the default here), qwen3-1.7b, qwen3-4b, qwen3-8b, qwen3-14b and
-qwen3-32b: those shapes with seeded random bf16 weights, and no download.
+--model also takes qwen3-0.6b (the default here), qwen3-1.7b, qwen3-4b, qwen3-8b, qwen3-14b,
+qwen3-32b, qwen3-30b-a3b and qwen3-235b-a22b: those shapes with seeded random bf16 weights, and no
+download.
 
 Example:
   headspan bench model --model qwen3-0.6b --seq-len 512 --decode 32 --weights q8";

@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{Receiver, channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{mem, ptr, thread};
 
 use serde_json::Value;
@@ -39,9 +39,11 @@ impl Session {
         command.args(["chat", "--threads", "1", "--model", "."]).args(words.split(' '));
         command.env("TERM", "xterm").env("HEADSPAN_HISTORY", "history").env_remove("NO_COLOR");
         command.current_dir(&model).stdin(end()).stdout(end()).stderr(end());
-        // SAFETY: both calls are async-signal-safe. They make Ctrl-C reach the child.
+        // SAFETY: the calls are async-signal-safe. They make Ctrl-C reach the child, even if the
+        // tests are a shell's background job, which ignores it.
         unsafe {
             command.pre_exec(|| {
+                libc::signal(libc::SIGINT, libc::SIG_DFL);
                 libc::setsid();
                 libc::ioctl(0, libc::TIOCSCTTY as _, 0);
                 Ok(())
@@ -63,14 +65,17 @@ impl Session {
     /// What appears up to the end of `text`.
     #[track_caller]
     fn until(&mut self, text: &str) -> String {
+        let deadline = Instant::now() + Duration::from_secs(60);
         loop {
             if let Some(at) = self.unread.find(text) {
                 return self.unread.drain(..at + text.len()).collect();
             }
-            match self.output.recv_timeout(Duration::from_secs(60)) {
-                Ok(more) => self.unread += &more,
-                Err(_) => panic!("no {text:?} in {:?}", self.unread),
-            }
+            let left = deadline.checked_duration_since(Instant::now());
+            let Some(more) = left.and_then(|left| self.output.recv_timeout(left).ok()) else {
+                drop(self.child.kill());
+                panic!("no {text:?} in {:?}", self.unread);
+            };
+            self.unread += &more;
         }
     }
 
