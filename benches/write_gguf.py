@@ -1,6 +1,7 @@
 """Writes a Qwen3 GGUF with random blocks and no vocabulary, for timing only."""
 
 import argparse
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ SHAPES = {
     "1.7b": Shape(28, 2048, 16, 8, 6144),
     "4b": Shape(36, 2560, 32, 8, 9728),
     "30b-a3b": Shape(48, 2048, 32, 4, 768, experts=128),
+    "235b-a22b": Shape(94, 4096, 64, 4, 1536, experts=128),
 }
 HEAD, VOCABULARY, ACTIVE_EXPERTS = 128, 151936, 8
 DEVIATION = 0.02
@@ -99,15 +101,20 @@ def describe(file: gguf.GGUFWriter, shape: Shape) -> None:
         file.add_expert_feed_forward_length(shape.width)
 
 
-def write(path: Path, shape: Shape, mix: str) -> None:
+def write(path: Path, shape: Shape, mix: str, *, hollow: bool) -> None:
     _, hidden, heads, kv_heads, width, experts = shape
     usual, finer = MIXES[mix]
     file = gguf.GGUFWriter(path, "qwen3moe" if experts else "qwen3", use_temp_file=True)
     describe(file, shape)
 
     def matrix(tensor: str, name: str, *sides: int, deviation: float = DEVIATION) -> None:
-        rows = random_rows(name, sides, deviation)
-        file.add_tensor(f"{tensor}.weight", rows, raw_dtype=gguf.GGMLQuantizationType[name])
+        kind = gguf.GGMLQuantizationType[name]
+        if hollow:
+            stored = gguf.quant_shape_to_byte_shape(sides, kind)
+            size = int(np.prod(stored))
+            file.add_tensor_info(f"{tensor}.weight", stored, np.dtype(np.uint8), size, kind)
+        else:
+            file.add_tensor(f"{tensor}.weight", random_rows(name, sides, deviation), raw_dtype=kind)
 
     def norm(tensor: str, length: int) -> None:
         file.add_tensor(f"{tensor}.weight", np.ones(length, np.float32))
@@ -138,8 +145,15 @@ def write(path: Path, shape: Shape, mix: str) -> None:
         matrix(f"{at}ffn_down{suffix}", sensitive, *stack, hidden, width)
     file.write_header_to_file()
     file.write_kv_data_to_file()
-    file.write_tensors_to_file()
+    if hollow:
+        file.write_ti_data_to_file()
+    else:
+        file.write_tensors_to_file()
     file.close()
+    if hollow:
+        padding = file.data_alignment
+        sizes = (tensor.nbytes + padding for tensor in file.tensors[0].values())
+        os.truncate(path, path.stat().st_size + padding + sum(sizes))
 
 
 def main() -> None:
@@ -148,9 +162,11 @@ def main() -> None:
     parser.add_argument("mix", choices=MIXES, help="one type for all matrices, or a usual mix")
     parser.add_argument("output", type=Path)
     parser.add_argument("--layers", type=int, help="in place of the shape's")
+    parser.add_argument("--hollow", action="store_true", help="a sparse file of zeros, for `plan`")
     args = parser.parse_args()
     shape = SHAPES[args.shape]
-    write(args.output, shape._replace(layers=args.layers or shape.layers), args.mix)
+    shape = shape._replace(layers=args.layers or shape.layers)
+    write(args.output, shape, args.mix, hollow=args.hollow)
 
 
 if __name__ == "__main__":
