@@ -1,6 +1,7 @@
 //! A conversation, and the prompt that a model's template makes of it.
 
-use serde::{Deserialize, Serialize};
+use serde::ser::SerializeStruct;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Map, Value};
 
 use crate::tokenizer::Transcript;
@@ -22,7 +23,7 @@ pub enum Role {
 }
 
 /// One turn of a conversation.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
 #[non_exhaustive]
 pub struct Message {
     /// Who speaks.
@@ -30,16 +31,13 @@ pub struct Message {
     /// What they say.
     pub content: String,
     /// The speaker's name, which few templates show.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
     /// What the model thought before it spoke.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub reasoning_content: Option<String>,
     /// The calls that the model made.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, deserialize_with = "calls_or_null")]
     pub tool_calls: Vec<ToolCall>,
     /// The call that a [`Role::Tool`] answers.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub tool_call_id: Option<String>,
 }
 
@@ -55,6 +53,40 @@ impl Message {
             tool_call_id: None,
         }
     }
+}
+
+/// Absent fields are left out of text, since templates ask whether a field is defined. A binary
+/// format may know a field only by its place, so it gets them all.
+impl Serialize for Message {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self { role, content, name, reasoning_content, tool_calls, tool_call_id } = self;
+        let calls = Some(tool_calls).filter(|calls| !calls.is_empty());
+        let given =
+            [name.is_some(), reasoning_content.is_some(), calls.is_some(), tool_call_id.is_some()];
+        let kept = given.map(|is_given| is_given || !serializer.is_human_readable());
+        let len = 2 + kept.iter().filter(|&&is_kept| is_kept).count();
+        let mut fields = serializer.serialize_struct("Message", len)?;
+        fields.serialize_field("role", role)?;
+        fields.serialize_field("content", content)?;
+        if kept[0] {
+            fields.serialize_field("name", name)?;
+        }
+        if kept[1] {
+            fields.serialize_field("reasoning_content", reasoning_content)?;
+        }
+        if kept[2] {
+            fields.serialize_field("tool_calls", &calls)?;
+        }
+        if kept[3] {
+            fields.serialize_field("tool_call_id", tool_call_id)?;
+        }
+        fields.end()
+    }
+}
+
+/// OpenAI's clients write null where there are no calls.
+fn calls_or_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<ToolCall>, D::Error> {
+    Option::<Vec<ToolCall>>::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
 /// A call that the model made earlier in a conversation.

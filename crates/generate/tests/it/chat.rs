@@ -8,6 +8,7 @@ use headspan_generate::{CallFormat, Chat, Message, Reasoning, Role, TextFiles, T
 use proptest::prelude::*;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
+use serde_test::{Configure, Token, assert_tokens};
 
 use crate::scripted::{END, byte_tokenizer, ids};
 use crate::seeded;
@@ -130,4 +131,25 @@ fn only_the_template_writes_control_tokens() {
         let expected = [ids(&text), vec![END], ids(&format!("{text}{text}\"{text}\"")), vec![END]];
         prop_assert_eq!(files.encode_chat(&chat, 999).unwrap().tokens, expected.concat());
     });
+}
+
+#[test]
+fn absent_fields_may_be_null_and_only_text_leaves_them_out() {
+    let message = Message::new(Role::Assistant, "x");
+    let with_null = json!({"role": "assistant", "content": "x", "tool_calls": null});
+    assert_eq!(serde_json::from_value::<Message>(with_null).unwrap(), message);
+    assert_eq!(json!(message), json!({"role": "assistant", "content": "x"}));
+
+    let mut tokens = vec![
+        Token::Struct { name: "Message", len: 6 },
+        Token::Str("role"),
+        Token::UnitVariant { name: "Role", variant: "assistant" },
+        Token::Str("content"),
+        Token::Str("x"),
+    ];
+    for field in ["name", "reasoning_content", "tool_calls", "tool_call_id"] {
+        tokens.extend([Token::Str(field), Token::None]);
+    }
+    tokens.push(Token::StructEnd);
+    assert_tokens(&message.compact(), &tokens);
 }
