@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use crate::{Error, Format, Tokenizer};
 
 /// The longest schema or grammar. The largest in public use are a few hundred kilobytes.
-const MAX_FORMAT_BYTES: usize = 1 << 20;
+pub(crate) const MAX_FORMAT_BYTES: usize = 1 << 20;
 
 /// `llguidance` recurses along a chain of references, however long, and an overflow would end the
 /// process. So it gets a stack in proportion to the format, of which it touches only what it needs.
@@ -186,7 +186,7 @@ impl Grammar {
     }
 }
 
-fn refused(reason: impl fmt::Display) -> Error {
+pub(crate) fn refused(reason: impl fmt::Display) -> Error {
     let reason = format!("{reason:#}");
     Error::Format { reason: reason.trim_end_matches("<non-verbose/>").trim_end().into() }
 }

@@ -1,10 +1,17 @@
 //! Grammars, in llguidance's Lark, of replies whose calls fit their schemas.
 
+use std::collections::HashSet;
+
 use serde_json::{Map, Value, json};
 
 use super::schema::{self, Types};
 use super::xml_call::{FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END};
 use super::{CALL, CALL_END};
+use crate::Error;
+use crate::grammar::{MAX_FORMAT_BYTES, refused};
+
+/// The most steps that finding the types of all parameters may take: some tens of milliseconds.
+const MAX_STEPS: usize = 1 << 22;
 
 /// How a model writes a call between `<tool_call>` and `</tool_call>`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -36,15 +43,26 @@ impl CallFormat {
 
     /// The Lark grammar of a reply that calls one of the `tools`, or `several`, with arguments that
     /// fit its schema. XML's strings are bare text, so of their constraints only `enum` holds.
-    pub fn grammar(self, tools: &[Value], several: bool, otherwise: Otherwise) -> String {
-        let calls = tools.iter().map(schema::function).map(|function| {
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Format`] if the tools make a grammar that is too long, or too slow to write.
+    pub fn grammar(
+        self,
+        tools: &[Value],
+        several: bool,
+        otherwise: Otherwise,
+    ) -> Result<String, Error> {
+        let (mut calls, mut cost) = (Vec::new(), Cost::default());
+        for function in tools.iter().map(schema::function) {
             let (name, parameters) = (&function["name"], &function["parameters"]);
-            match self {
-                Self::Json => json_call(name, parameters),
-                Self::Xml => xml_call(name.as_str().unwrap_or_default(), parameters),
-            }
-        });
-        let functions = calls.map(|call| format!("({call})")).collect::<Vec<_>>().join(" | ");
+            let call = match self {
+                Self::Json => cost.admit(json_call(name, parameters))?,
+                Self::Xml => xml_call(name.as_str().unwrap_or_default(), parameters, &mut cost)?,
+            };
+            calls.push(format!("({call})"));
+        }
+        let functions = calls.join(" | ");
         let (open, close) = (literal(CALL), literal(format!("\n{CALL_END}")));
         let more = if several { format!(r#"("\n" {open} call)*"#) } else { String::new() };
         let start = match otherwise {
@@ -52,14 +70,36 @@ impl CallFormat {
             Otherwise::Text => format!("ANY | lead calls\nlead[lazy]: ANY {open}"),
             Otherwise::Json(schema) => format!("{open} calls | {}", json_value(schema.into())),
         };
-        [
+        Ok([
             format!("start: {start}"),
             format!("calls: call {more}"),
             format!(r#"call: "\n" ({functions}) {close}"#),
             format!("text[lazy]: ANY {}", literal(format!("\n{PARAMETER_END}\n"))),
             "ANY: /(?s:.*)/\n".to_owned(),
         ]
-        .join("\n")
+        .join("\n"))
+    }
+}
+
+/// What a grammar has cost so far. Every XML parameter may read and repeat all that its tool
+/// defines, so the cost can be the square of the schema's size.
+#[derive(Default)]
+struct Cost {
+    bytes: usize,
+    steps: usize,
+}
+
+impl Cost {
+    /// Counts a `piece` of the grammar, and fails once either limit is passed.
+    fn admit(&mut self, piece: String) -> Result<String, Error> {
+        self.bytes += piece.len();
+        if self.bytes > MAX_FORMAT_BYTES {
+            return Err(refused(format_args!("the tools need more than {MAX_FORMAT_BYTES} bytes")));
+        }
+        if self.steps > MAX_STEPS {
+            return Err(refused("the tools' schemas have too many references to follow"));
+        }
+        Ok(piece)
     }
 }
 
@@ -76,20 +116,21 @@ fn json_call(name: &Value, parameters: &Value) -> String {
     format!("{head} {} \"}}\"", json_value(schema.into()))
 }
 
-fn xml_call(name: &str, parameters: &Value) -> String {
+fn xml_call(name: &str, parameters: &Value, cost: &mut Cost) -> Result<String, Error> {
+    let required = parameters["required"].as_array().into_iter().flatten();
+    let required: HashSet<&str> = required.filter_map(Value::as_str).collect();
     let mut call = literal(format!("{FUNCTION}{name}>\n"));
     for (key, schema) in parameters["properties"].as_object().into_iter().flatten() {
-        let required =
-            parameters["required"].as_array().is_some_and(|keys| keys.contains(&json!(key)));
-        let (open, value) =
-            (literal(format!("{PARAMETER}{key}>\n")), xml_value(schema, parameters));
-        call += &format!(" ({open} {value}){}", if required { "" } else { "?" });
+        let open = literal(format!("{PARAMETER}{key}>\n"));
+        let value = xml_value(schema, parameters, &mut cost.steps);
+        let optional = if required.contains(key.as_str()) { "" } else { "?" };
+        call += &cost.admit(format!(" ({open} {value}){optional}"))?;
     }
-    format!("{call} {}", literal(FUNCTION_END))
+    Ok(format!("{call} {}", literal(FUNCTION_END)))
 }
 
 /// A parameter's value with its closing tag.
-fn xml_value(schema: &Value, root: &Value) -> String {
+fn xml_value(schema: &Value, root: &Value, steps: &mut usize) -> String {
     let end = literal(format!("\n{PARAMETER_END}\n"));
     let referred = schema["$ref"].as_str().and_then(|to| root.pointer(to.strip_prefix('#')?));
     if let Some(choices) = referred.unwrap_or(schema)["enum"].as_array() {
@@ -97,7 +138,7 @@ fn xml_value(schema: &Value, root: &Value) -> String {
         let choices: Vec<_> = choices.iter().map(|choice| literal(bare(choice))).collect();
         return format!("({}) {end}", choices.join(" | "));
     }
-    if Types::of(schema, root).may_be_string() {
+    if Types::counting(schema, root, steps).may_be_string() {
         return "text".into();
     }
     let mut schema = schema.clone();

@@ -1,9 +1,9 @@
 //! What a tool's JSON schema says about the types of its parameters.
 
-use serde_json::Value;
+use std::collections::HashSet;
+use std::ptr;
 
-/// References may form a cycle, so only this many schemas are visited for one parameter.
-const MAX_VISITS: usize = 256;
+use serde_json::Value;
 
 /// A tool's definition, which some callers give without OpenAI's wrapper.
 pub(super) fn function(tool: &Value) -> &Value {
@@ -17,34 +17,48 @@ pub(super) fn parameters<'a>(tools: &'a [Value], name: &str) -> &'a Value {
 }
 
 /// The JSON types that a parameter may have. With none, it may have any.
-#[derive(Debug, Clone)]
-pub(super) struct Types(Vec<String>);
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Types(u8);
 
 impl Types {
     pub(super) fn of(schema: &Value, root: &Value) -> Self {
-        let (mut names, mut pending) = (Vec::new(), vec![schema]);
-        for _ in 0..MAX_VISITS {
-            let Some(schema) = pending.pop() else { break };
+        Self::counting(schema, root, &mut 0)
+    }
+
+    /// Also adds the list items and bytes of references that it reads to `steps`. It visits no
+    /// schema twice, so they are fewer than the bytes of `root`.
+    pub(super) fn counting(schema: &Value, root: &Value, steps: &mut usize) -> Self {
+        let (mut bits, mut pending, mut visited) = (0, vec![schema], HashSet::new());
+        while let Some(schema) = pending.pop() {
+            *steps += 1;
+            if !visited.insert(ptr::from_ref(schema)) {
+                continue;
+            }
             let list = |key| schema[key].as_array().into_iter().flatten();
-            names.extend(list("type").chain([&schema["type"]]).filter_map(Value::as_str));
-            names.extend(list("enum").chain(schema.get("const")).map(type_of));
+            let stated = list("type").chain([&schema["type"]]).map(Value::as_str);
+            let implied = list("enum").chain(schema.get("const")).map(type_of).map(Some);
+            for name in stated.chain(implied) {
+                *steps += 1;
+                bits |= name.map_or(0, bit);
+            }
             pending.extend(["anyOf", "oneOf", "allOf"].into_iter().flat_map(list));
             let reference = schema["$ref"].as_str().and_then(|to| to.strip_prefix('#'));
+            *steps += reference.map_or(0, str::len);
             pending.extend(reference.and_then(|pointer| root.pointer(pointer)));
         }
-        Self(names.into_iter().map(str::to_owned).collect())
+        Self(bits)
     }
 
     pub(super) fn is_only_string(&self) -> bool {
-        !self.0.is_empty() && self.0.iter().all(|name| name == "string")
+        self.0 == bit("string")
     }
 
     pub(super) fn may_be_string(&self) -> bool {
-        self.0.is_empty() || self.has("string")
+        self.0 == 0 || self.has("string")
     }
 
     fn has(&self, name: &str) -> bool {
-        self.0.iter().any(|own| own == name || (own == "integer" && name == "number"))
+        self.0 & bit(name) != 0
     }
 
     /// The JSON for a value as the model wrote it: a string bare, and a boolean or null perhaps as
@@ -61,6 +75,19 @@ impl Types {
             Ok(_) if !self.has("string") => json.to_owned(),
             _ => Value::from(written).to_string(),
         }
+    }
+}
+
+/// A type's place in [`Types`]. Names that JSON does not know share the last.
+fn bit(name: &str) -> u8 {
+    match name {
+        "null" => 1,
+        "boolean" => 2,
+        "number" | "integer" => 4,
+        "string" => 8,
+        "array" => 16,
+        "object" => 32,
+        _ => 64,
     }
 }
 

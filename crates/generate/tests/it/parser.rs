@@ -1,11 +1,11 @@
 //! Replies into reasoning, content and calls, wherever they are cut.
 
-use headspan_generate::{Part, Reasoning, ReplyParser};
+use headspan_generate::{CallFormat, Otherwise, Part, Reasoning, ReplyParser};
 use proptest::prelude::*;
 use proptest::test_runner::Config;
 use serde_json::{Value, json};
 
-use crate::seeded;
+use crate::{assert_refused, seeded};
 
 #[derive(Debug, Default, PartialEq)]
 struct Parsed {
@@ -181,5 +181,23 @@ proptest! {
             prop_assert_eq!(&serde_json::from_str::<Value>(&parsed.calls[0].1).unwrap(), &arguments);
             prop_assert_eq!((parsed.calls.len(), &*parsed.content), (1, ""));
         }
+    }
+}
+
+#[test]
+fn parameters_that_share_a_large_definition_are_refused_early() {
+    let grammar = |count: usize, definition: &Value| {
+        let property = |index: usize| (index.to_string(), json!({"$ref": "#/$defs/a"}));
+        let properties = Value::from_iter((0..count).map(property));
+        let parameters = json!({"properties": properties, "$defs": {"a": definition}});
+        let tool = json!({"name": "f", "parameters": parameters});
+        CallFormat::Xml.grammar(&[tool], false, Otherwise::Nothing)
+    };
+    let long = json!({"type": "integer", "description": "x".repeat(128 << 10)});
+    let cyclic = json!({"$ref": "#/$defs/a", "type": vec!["string"; 30_000]});
+    for (definition, cause) in [(long, "more than 1048576 bytes"), (cyclic, "too many references")]
+    {
+        assert!(grammar(2, &definition).is_ok());
+        assert_refused(grammar(200, &definition), cause);
     }
 }

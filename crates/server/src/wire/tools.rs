@@ -93,6 +93,6 @@ impl Calls {
         let schemas =
             self.tools.iter().map(|tool| tool["function"]["parameters"].to_string().len());
         limits::check("tools", schemas.sum(), MAX_SCHEMA_BYTES, "bytes of schema")?;
-        Ok(Some(Format::Lark(form.grammar(&self.tools, self.several, otherwise))))
+        Ok(Some(Format::Lark(form.grammar(&self.tools, self.several, otherwise)?)))
     }
 }
