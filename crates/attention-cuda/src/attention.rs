@@ -161,7 +161,9 @@ impl Attention<Cuda> for CudaAttention {
             let slab = run.sight.map(|_| plan.slabs.borrow().entries[run.sequences.start]);
             (run, slab).hash(&mut key);
         }
-        Ok(key.finish())
+        let key = key.finish();
+        cache.vouch(plan, key);
+        Ok(key)
     }
 
     fn append(
@@ -172,7 +174,7 @@ impl Attention<Cuda> for CudaAttention {
         k: Operand<Cuda, f32>,
         v: Operand<Cuda, f32>,
     ) -> Result<()> {
-        let to = cache.layer(layer, plan)?;
+        let to = cache.layer(self.device(), layer, plan)?;
         plan.problem.check_appended(&k, &v)?;
         let [k, v] = [&k, &v].map(arguments::Operand::of);
         let (variant, grid) =
@@ -191,7 +193,8 @@ impl Attention<Cuda> for CudaAttention {
         q: Operand<Cuda, f32>,
         out: Output<Cuda, f32>,
     ) -> Result<()> {
-        self.attend_source(plan, q, (cache.layer(layer, plan)?, cache.shape().dtype), out)
+        let source = cache.layer(self.device(), layer, plan)?;
+        self.attend_source(plan, q, (source, cache.shape().dtype), out)
     }
 
     fn export<T: Storage<Accumulator = f32>>(
@@ -202,7 +205,7 @@ impl Attention<Cuda> for CudaAttention {
         k: &mut CudaSlice<T>,
         v: &mut CudaSlice<T>,
     ) -> Result<()> {
-        let from = cache.layer(layer, plan)?;
+        let from = cache.layer(self.device(), layer, plan)?;
         check_float("exported keys and values", T::DTYPE)?;
         let (Heads { kv, key_dim, value_dim, .. }, keys) =
             (plan.problem.heads, plan.problem.keys());

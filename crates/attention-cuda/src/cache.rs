@@ -1,4 +1,5 @@
 use std::collections::HashMap;
+use std::rc::Rc;
 
 use headspan_attention::{CacheShape, Error, Layout, Problem, Result};
 use headspan_cuda::{Cuda, CudaBuffer};
@@ -26,6 +27,8 @@ struct Held {
     capacity: usize,
     /// Keys and values, each as `[layers, capacity, KV heads, width]`.
     parts: [CudaBuffer<u8>; 2],
+    /// Dropped with the parts, which is how plans learn that they are gone.
+    life: Rc<()>,
 }
 
 impl CudaCache {
@@ -79,11 +82,12 @@ impl CudaCache {
                 let block = Block { rows: layers, width, from_stride, to_stride };
                 self.device.copy::<u8>(&old.parts[index], &mut part, block)?;
             }
-            // SAFETY: kernels find a slab through the plan's table, which `reserve` fills before
-            // each step. Only a prefill takes its address, and has it in its key.
+            // SAFETY: kernels get a slab only from `layer`, which stops a step's replays once the
+            // plan names a freed one. A prefill takes its address too, but has it in the plan's key.
             Ok::<_, DeviceError>(unsafe { part.outside_graphs() })
         };
-        Ok(Held { keys, capacity, parts: [part(0, heads.key_dim)?, part(1, heads.value_dim)?] })
+        let parts = [part(0, heads.key_dim)?, part(1, heads.value_dim)?];
+        Ok(Held { keys, capacity, parts, life: Rc::new(()) })
     }
 
     pub(crate) fn truncate(&mut self, id: usize, keys: usize) {
@@ -98,11 +102,24 @@ impl CudaCache {
         self.sequences.get(&id).map_or(0, |held| held.keys)
     }
 
-    /// One layer as kernels take it. Fails unless it holds, or has room for, the plan's keys.
-    pub(crate) fn layer(&self, layer: usize, plan: &CudaPlan) -> Result<Source> {
+    /// Notes that the plan, which has just been bound, may be replayed under `key`.
+    pub(crate) fn vouch(&self, plan: &CudaPlan, key: u64) {
+        let held = plan.problem.sequences.iter().filter_map(|each| self.sequences.get(&each.id));
+        let mut reservation = plan.reservation.borrow_mut();
+        reservation.key = Some(key);
+        reservation.slabs.clear();
+        reservation.slabs.extend(held.map(|held| Rc::downgrade(&held.life)));
+    }
+
+    /// One layer as kernels on `device` take it. Fails unless it holds, or has room for, the plan's
+    /// keys.
+    pub(crate) fn layer(&self, device: &Cuda, layer: usize, plan: &CudaPlan) -> Result<Source> {
         let layers = layer.saturating_add(1);
         Error::check_eq("the cache's number of layers", self.shape.layers.min(layers), layers)?;
-        Ok(Source { layer: layer as u64, ..self.bind(plan)? })
+        let source = self.bind(plan)?;
+        let (reservation, key) = (Rc::clone(&plan.reservation), plan.reservation.borrow().key);
+        device.replay_only_while(move || key.is_some() && reservation.borrow().live_key() == key);
+        Ok(Source { layer: layer as u64, ..source })
     }
 
     /// Tells the plan where its sequences lie, unless it knows, and returns the first layer.
@@ -124,6 +141,7 @@ impl CudaCache {
         });
         let mut table = plan.slabs.borrow_mut();
         if !slabs.clone().eq(table.entries.iter().copied()) {
+            plan.reservation.borrow_mut().key = None;
             table.fill(&self.device, slabs)?;
         }
         let [k, v] = [ours.key_dim, ours.value_dim]

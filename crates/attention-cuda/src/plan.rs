@@ -1,4 +1,5 @@
 use std::cell::RefCell;
+use std::rc::{Rc, Weak};
 
 use bytemuck::NoUninit;
 use headspan_attention::{DenseValues, Error, Extension, Heads, Problem, Result};
@@ -20,11 +21,30 @@ pub struct CudaPlan {
     pub(crate) refinements: Refinements,
     /// The cache's slab for each sequence, which is known only once a cache has room for them.
     pub(crate) slabs: RefCell<Table<Slab>>,
+    /// Shared with the graphs that were recorded with this plan.
+    pub(crate) reservation: Rc<RefCell<Reservation>>,
     queries: Table<Query>,
     sequences: Table<arguments::Sequence>,
     blocks: Mirror,
     dense: Mirror,
     slopes: Mirror,
+}
+
+/// What the last `reserve` found. A graph skips the cache's checks, so it is replayed only while
+/// this has the key that it was recorded under.
+#[derive(Debug, Default)]
+pub(crate) struct Reservation {
+    /// `None` once the plan's tables have changed.
+    pub(crate) key: Option<u64>,
+    /// One for each slab in the table, which dies when that slab is freed.
+    pub(crate) slabs: Vec<Weak<()>>,
+}
+
+impl Reservation {
+    /// The key, unless a slab has been freed since.
+    pub(crate) fn live_key(&self) -> Option<u64> {
+        self.key.filter(|_| self.slabs.iter().all(|slab| slab.strong_count() > 0))
+    }
 }
 
 /// Bytes on the GPU, whose address changes only when they outgrow it.
@@ -84,6 +104,7 @@ impl CudaPlan {
         // Should an upload fail, what is left is a plan of no work.
         self.problem.sequences.clear();
         self.shapes.clear();
+        self.reservation.borrow_mut().key = None;
 
         let indexed = problem.sequences.iter().enumerate();
         let queries = indexed.flat_map(|(index, each)| sight::queries(&problem.mask, index, each));

@@ -108,8 +108,8 @@ impl<T: Element> CudaBuffer<T> {
     ///
     /// # Safety
     ///
-    /// No step that would use the buffer may be replayed after it is dropped. That holds if steps
-    /// read its address from a table that is kept up to date, or have it in their key.
+    /// No step that would use the buffer may be replayed after it is dropped. So each that uses
+    /// it must give `Cuda::replay_only_while` a condition that fails while it would.
     #[must_use]
     pub unsafe fn outside_graphs(mut self) -> Self {
         self.is_in_graphs = false;

@@ -56,6 +56,9 @@ pub(crate) fn note_freed_buffer() {
     FREED.set(FREED.get() + 1);
 }
 
+/// Says whether a graph may still be launched.
+type Condition = Box<dyn Fn() -> bool>;
+
 #[derive(Default)]
 pub(crate) struct Replays {
     /// The most recently used last. A key without a graph has run once.
@@ -63,6 +66,8 @@ pub(crate) struct Replays {
     /// What `FREED` was when they were last known to be valid.
     freed: Cell<u64>,
     recording: Cell<bool>,
+    /// Those of the graph that is being recorded.
+    conditions: RefCell<Vec<Condition>>,
     disabled: Cell<bool>,
 }
 
@@ -101,6 +106,15 @@ impl Cuda {
         }
     }
 
+    /// If a step is being recorded, asks `holds` before each replay of it. Once that says no, this
+    /// graph alone is discarded, and the step's work runs as it did the first time.
+    #[doc(hidden)]
+    pub fn replay_only_while(&self, holds: impl Fn() -> bool + 'static) {
+        if self.is_recording() {
+            self.0.replays.conditions.borrow_mut().push(Box::new(holds));
+        }
+    }
+
     /// Whether work is now being recorded into a graph instead of run.
     pub(crate) fn is_recording(&self) -> bool {
         self.0.replays.recording.get()
@@ -117,8 +131,8 @@ impl Cuda {
         }
         let stream = self.bind()?;
         let graph = match replays.take(key) {
-            None => return work().map(|()| replays.put(key, None)),
-            Some(Some(graph)) => graph,
+            Some(Some(graph)) if graph.conditions.iter().all(|holds| holds()) => graph,
+            None | Some(Some(_)) => return work().map(|()| replays.put(key, None)),
             Some(None) => {
                 let recording = Recording::begin(replays, stream)?;
                 work()?;
@@ -127,18 +141,22 @@ impl Cuda {
         };
         tracing::trace!(graph = key, "launch");
         // SAFETY: no buffer that the graph may point to has been freed since it was recorded.
-        check("launch a graph", unsafe { sys::cuGraphLaunch(graph.0, stream) })?;
+        // Freeing one discards all graphs, or else fails a condition of those that use it.
+        check("launch a graph", unsafe { sys::cuGraphLaunch(graph.executable, stream) })?;
         replays.put(key, Some(graph));
         Ok(())
     }
 }
 
-struct Graph(sys::CUgraphExec);
+struct Graph {
+    executable: sys::CUgraphExec,
+    conditions: Vec<Condition>,
+}
 
 impl Drop for Graph {
     fn drop(&mut self) {
         // SAFETY: this is the only handle, and the driver lets a launch in flight finish.
-        unsafe { sys::cuGraphExecDestroy(self.0) };
+        unsafe { sys::cuGraphExecDestroy(self.executable) };
     }
 }
 
@@ -157,6 +175,7 @@ impl<'a> Recording<'a> {
         // SAFETY: the stream is alive, and is not the default one.
         check("start a graph", unsafe { sys::cuStreamBeginCapture_v2(stream, mode) })?;
         replays.recording.set(true);
+        replays.conditions.borrow_mut().clear();
         Ok(Self { replays, stream, _recorder })
     }
 
@@ -168,7 +187,8 @@ impl<'a> Recording<'a> {
             sys::cuGraphDestroy(graph);
             status
         };
-        check("prepare a graph", status).map(|()| Graph(executable))
+        let conditions = self.replays.conditions.take();
+        check("prepare a graph", status).map(|()| Graph { executable, conditions })
     }
 
     fn end(&self) -> Result<sys::CUgraph> {

@@ -152,3 +152,32 @@ fn a_graph_outlives_the_sequences_that_come_and_go_in_its_batch() {
     assert!(direct.0 == replayed.0);
     assert_eq!((direct.1, replayed.1), (12, 2));
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_graph_is_not_replayed_on_a_freed_sequence() {
+    for drops_cache in [false, true] {
+        let mut driver = Driver::new(CudaAttention::new(gpu()).unwrap(), DType::Bf16);
+        for token in 0..4 {
+            driver.step(&[(0, token..token + 1)], 1.0, whole).unwrap();
+        }
+        let key = driver.kernel.reserve(&mut driver.cache, &driver.plan).unwrap();
+        let device = driver.kernel.device().clone();
+        let is_replayed = || {
+            let mut is_called = false;
+            let work = || -> Result<()> {
+                is_called = true;
+                Ok(())
+            };
+            device.step(Some(key), work).unwrap();
+            !is_called
+        };
+        assert!(is_replayed());
+        if drops_cache {
+            drop(driver.cache);
+        } else {
+            driver.kernel.truncate(&mut driver.cache, 0, 0);
+        }
+        assert!(!is_replayed());
+    }
+}
