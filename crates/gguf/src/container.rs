@@ -72,11 +72,12 @@ impl Gguf {
 
     /// The files that a model has going by its first file's name: that one alone, or all of
     /// `NAME-00001-of-00004.gguf` to `NAME-00004-of-00004.gguf`. A later part's name gives none.
+    /// A name that claims more parts than a model may have stands alone.
     pub fn part_names(name: &str) -> Vec<String> {
         match SplitName::parse(name) {
-            None => vec![name.into()],
-            Some(split) if split.part.index == 0 => split.all().collect(),
-            Some(_) => Vec::new(),
+            Some(split) if split.part.index > 0 => Vec::new(),
+            Some(split) if u64::from(split.part.count) <= MAX_PARTS => split.all().collect(),
+            _ => vec![name.into()],
         }
     }
 

@@ -170,6 +170,8 @@ fn a_split_model_is_read_from_all_its_parts() {
     assert_eq!(model.files()[2].to_str(), Some("folder/m-1.5-00003-of-00003.gguf"));
     assert!(model.files().iter().map(|path| path.to_str().unwrap()).eq(Gguf::part_names(name)));
     assert!(Gguf::part_names("m-00002-of-00003.gguf").is_empty());
+    assert_eq!(Gguf::part_names("m-00001-of-00512.gguf").len(), 512);
+    assert_eq!(Gguf::part_names("m-00001-of-00513.gguf"), ["m-00001-of-00513.gguf"]);
     assert_eq!(read_parts(name, &[part(0, 0, &["a"])]).unwrap().files().len(), 1);
 
     for (parts, cause) in [

@@ -12,6 +12,9 @@ use super::{Hub, HubError, names};
 
 /// A repository of 100,000 files is listed in about 10 MB.
 const MAX_LISTING_BYTES: u64 = 64 << 20;
+/// A longer path is left out of a list. macOS could not store it, and a split model's name is
+/// copied for each of its parts.
+const MAX_PATH_BYTES: usize = 1024;
 const STRANGER: &str = "a login page or a firewall may stand in the way";
 
 #[derive(Clone)]
@@ -117,6 +120,7 @@ impl<'a> Client<'a> {
         let model: Model = serde_json::from_slice(&json)
             .map_err(|_| network(&url, format!("it is no list of files: {STRANGER}")))?;
         let mut files: Vec<_> = model.siblings.into_iter().map(|file| file.rfilename).collect();
+        files.retain(|name| name.len() <= MAX_PATH_BYTES);
         files.sort();
         Ok(files)
     }

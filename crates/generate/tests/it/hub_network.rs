@@ -325,3 +325,11 @@ fn a_stream_goes_on_where_its_connection_ended() {
     let stream = mock.hub.open_file("owner/model", "main", FILES[0].0).unwrap();
     assert_eq!(std::io::read_to_string(stream).unwrap(), content);
 }
+
+#[test]
+fn a_listed_name_that_is_too_long_is_left_out() {
+    let siblings = [1024, 1025].map(|len| serde_json::json!({ "rfilename": "a".repeat(len) }));
+    let listing = serde_json::json!({ "siblings": siblings }).to_string();
+    let mock = Mock::new(move |_| Some(("200 OK".into(), listing.clone())));
+    assert_eq!(mock.hub.list_files("owner/model", "main").unwrap(), ["a".repeat(1024)]);
+}
