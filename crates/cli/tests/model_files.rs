@@ -107,6 +107,12 @@ fn answer(mut stream: TcpStream, files: &[(&str, Vec<u8>)]) {
     let path = lines[0].split(' ').nth(1).unwrap();
     let asked = path.splitn(6, '/').nth(5);
     let (head, body) = match files.iter().find(|(name, _)| Some(*name) == asked) {
+        _ if path.starts_with("/o/gated/") => {
+            ("403 No\r\nx-error-message: Your request awaits a review.".into(), Vec::new())
+        }
+        _ if path.starts_with("/api/models/o/expired-gguf/") => {
+            ("401 Who".into(), br#"{"error": "Expired\u001b[2J"}"#.to_vec())
+        }
         _ if path.starts_with("/api/") => {
             let siblings = Vec::from_iter(files.iter().map(|(name, _)| json!({"rfilename": name})));
             ("200 OK".into(), json!({"sha": COMMIT, "siblings": siblings}).to_string().into_bytes())
@@ -264,4 +270,12 @@ fn whatever_is_not_applied_gets_one_warning() {
         llama.to_str().unwrap(),
         "own `llama3` RoPE scaling",
     );
+}
+
+#[test]
+fn a_refusal_gives_the_reason_and_the_source_of_the_token() {
+    let place = Place::new(Vec::new());
+    place.write(".cache/huggingface/token", "secret");
+    place.assert_refused(GENERATE, "o/gated", "Your request awaits a review (the token came from");
+    place.assert_refused(GENERATE, "o/expired-gguf", "Expired [2J (the token came from");
 }

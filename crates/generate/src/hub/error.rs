@@ -16,29 +16,16 @@ pub enum HubError {
     /// The repository, the revision or a necessary file does not exist.
     #[error("the hub has no {0}")]
     NotFound(String),
-    /// The server refused, and there is no token.
+    /// The server refused. Its reason, and where the token came from, are logged as a warning.
     #[error(
         "{url} was refused with status {status}: check the model's name, \
-        and set HF_TOKEN if it is private or gated"
+        and if it is private or gated, set HF_TOKEN to a token that may read it"
     )]
     Denied {
         /// What was asked for.
         url: String,
         /// 401 or 403.
         status: u16,
-    },
-    /// The server refused, although there is a token.
-    #[error("{url} was refused with status {status}: {reason} ({token})")]
-    #[non_exhaustive]
-    Rejected {
-        /// What was asked for.
-        url: String,
-        /// 401 or 403.
-        status: u16,
-        /// What the server said.
-        reason: String,
-        /// Where the token came from, or why it was not sent. Never the token itself.
-        token: String,
     },
     /// The server could not be reached, failed, or sent something else.
     #[error("cannot download {url}: {reason}")]

@@ -143,13 +143,14 @@ impl<'a> Http<'a> {
         let (status, pause) = (answer.status(), asked_pause(&answer));
         let reason = explanation(answer.response);
         if matches!(status, 401 | 403) && self.is_trusted(last) {
-            let url = url.to_owned();
-            let Some(token) = self.hub.token_source() else {
-                reason.inspect(|reason| tracing::warn!("the hub says: {reason}"));
-                return HubError::Denied { url, status }.into();
-            };
-            let reason = reason.unwrap_or("check the model's name and the token's rights".into());
-            return HubError::Rejected { url, status, reason, token }.into();
+            // Programs match on the fields of `Denied`, so it cannot gain any for these.
+            match (reason, self.hub.token_source()) {
+                (Some(reason), Some(token)) => tracing::warn!("the hub says: {reason} ({token})"),
+                (Some(reason), None) => tracing::warn!("the hub says: {reason}"),
+                (None, Some(token)) => tracing::warn!("the hub gives no reason ({token})"),
+                (None, None) => {}
+            }
+            return HubError::Denied { url: url.into(), status }.into();
         }
         let mut text = format!("{} answered with status {status}", origin(last));
         text.extend(reason.map(|reason| format!(": {reason}")));

@@ -248,12 +248,12 @@ fn redirects_are_followed_and_the_token_stays_with_the_endpoint() {
 }
 
 #[test]
-fn a_refusal_gives_the_reason_and_the_source_of_the_token() {
+fn a_refusal_is_denied_although_there_is_a_token() {
     let mock = Mock::new(|_| status("403 No\r\nx-error-message: Your request awaits a review."));
-    assert_refused(mock.fetch(), "403: Your request awaits a review (the program gave the token)");
+    assert!(matches!(mock.fetch(), Err(HubError::Denied { status: 403, .. })));
     assert_eq!(mock.take_requests().len(), 1);
-    let mock = Mock::new(|_| Some(("401 Who".into(), r#"{"error": "Expired\u001b[2J"}"#.into())));
-    assert_refused(mock.hub.list_files("owner/model", "main"), "401: Expired [2J");
+    let listed = Mock::new(|_| status("401 Who")).hub.list_files("owner/model", "main");
+    assert!(matches!(listed, Err(HubError::Denied { status: 401, .. })));
 }
 
 #[test]

@@ -21,7 +21,8 @@ pub(super) struct Repository<'a> {
 }
 
 enum Choice {
-    Safetensors(Config),
+    /// By its `config.json`.
+    Safetensors(PathBuf),
     /// By its first file.
     Gguf(String),
 }
@@ -36,7 +37,7 @@ impl<'a> Repository<'a> {
     /// Downloads no weights.
     pub(super) fn outline(&self) -> Result<Outline> {
         match self.choose()? {
-            Choice::Safetensors(config) => Ok(Outline::Shape(config)),
+            Choice::Safetensors(config) => Ok(Outline::Shape(Config::read(config)?)),
             Choice::Gguf(file) => Outline::of_gguf(&self.header(&file)?),
         }
     }
@@ -44,13 +45,16 @@ impl<'a> Repository<'a> {
     /// The model's folder or GGUF file. One that is not supported is refused before its weights
     /// are downloaded.
     pub(super) fn fetch(&self, progress: &mut dyn FnMut(Progress<'_>)) -> Result<PathBuf> {
-        let file = match quietly(|| self.choose())? {
+        let file = match self.choose()? {
             Choice::Gguf(file) => file,
-            Choice::Safetensors(_) => match self.hub.fetch(self.name, self.revision, progress) {
-                // Some repositories keep the configuration beside their GGUF files.
-                Err(absent @ HubError::NotFound(_)) => self.gguf_instead(absent)?,
-                folder => return Ok(folder?),
-            },
+            Choice::Safetensors(config) => {
+                quietly(|| Config::read(config))?;
+                match self.hub.fetch(self.name, self.revision, progress) {
+                    // Some repositories keep the configuration beside their GGUF files.
+                    Err(absent @ HubError::NotFound(_)) => self.gguf_instead(absent)?,
+                    folder => return Ok(folder?),
+                }
+            }
         };
         if !has_all_parts(&self.hub.cached_files(self.name, self.revision)?, &file) {
             let header = self.header(&file)?;
@@ -64,7 +68,8 @@ impl<'a> Repository<'a> {
     /// Downloads no weights.
     pub(super) fn text_files(&self, progress: &mut dyn FnMut(Progress<'_>)) -> Result<TextFiles> {
         Ok(match self.choose()? {
-            Choice::Safetensors(_) => {
+            Choice::Safetensors(config) => {
+                Config::read(config)?;
                 TextFiles::read(self.hub.fetch_text_files(self.name, self.revision, progress)?)?
             }
             Choice::Gguf(file) => TextFiles::from_gguf(&self.header(&file)?)?,
@@ -74,8 +79,7 @@ impl<'a> Repository<'a> {
     fn choose(&self) -> Result<Choice> {
         let cached = self.hub.cached_files(self.name, self.revision)?;
         let safetensors = || -> Result<_> {
-            let path = self.hub.fetch_config(self.name, self.revision)?;
-            Ok(Choice::Safetensors(Config::read(path)?))
+            Ok(Choice::Safetensors(self.hub.fetch_config(self.name, self.revision)?))
         };
         if self.tag.is_none() && cached.iter().any(|file| is_safetensors_name(file)) {
             return safetensors();
