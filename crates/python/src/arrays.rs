@@ -63,7 +63,25 @@ pub(crate) fn read<'py, T: Carried>(
 pub(crate) fn write<'py, T: Carried>(
     array: &Array<'py>,
 ) -> PyResult<PyReadwriteArrayDyn<'py, T::Carrier>> {
+    if may_overlap_itself(array) {
+        return Err(PyValueError::new_err("out has strides with which its elements may overlap"));
+    }
     Ok(typed(array)?.try_readwrite()?)
+}
+
+/// `ndarray`'s rule for a mutable view: each axis steps over all that the finer axes span.
+fn may_overlap_itself(array: &Array) -> bool {
+    let strides = array.strides().iter().map(|stride| stride.unsigned_abs());
+    let mut axes: Vec<(usize, usize)> = strides.zip(array.shape().iter().copied()).collect();
+    axes.sort_unstable();
+    let mut span = array.dtype().itemsize();
+    for (stride, len) in axes.into_iter().filter(|&(_, len)| len > 1) {
+        if stride < span {
+            return !array.shape().contains(&0);
+        }
+        span = span.saturating_add(stride.saturating_mul(len - 1));
+    }
+    false
 }
 
 /// NumPy gives an empty array strides of zero, which `ndarray` takes for overlapping elements.

@@ -123,6 +123,13 @@ class Results(unittest.TestCase):
         self.assertIs(headspan.attention(x, x, x, out=x), x)
         assert_close(x, expected, 0)
 
+    def test_out_may_not_overlap_itself(self) -> None:
+        x = random(20, 16)
+        for strides in [(0, 4), (64, 0), (32, 4)]:
+            out = np.lib.stride_tricks.as_strided(np.empty_like(x), x.shape, strides)
+            with self.subTest(strides), self.assertRaisesRegex(ValueError, "may overlap"):
+                headspan.attention(x, x, x, out=out)
+
 
 class Behaviour(unittest.TestCase):
     def test_strided_inputs_and_masks_are_not_copied(self) -> None:
