@@ -23,6 +23,9 @@ pub(crate) const MAX_FORMAT_BYTES: usize = 1 << 20;
 const STACK_BYTES: usize = 8 << 20;
 const STACK_PER_FORMAT_BYTE: usize = 2048;
 
+/// The longest token that `llguidance`'s trie is sure to hold. It panics on some longer ones.
+const MAX_TOKEN_BYTES: usize = 1024;
+
 /// A space, or a new line and its indent. With no bound, a model can write white space for ever.
 const JSON_WHITESPACE: &str = r"\x20|\x0A[\x20\x09]{0,20}";
 
@@ -80,6 +83,10 @@ impl Compiler {
             let mut bytes = tokenizer.token_bytes(id);
             if tokenizer.is_special_id(id) || ends.contains(&id) {
                 bytes.insert(0, TokTrie::SPECIAL_TOKEN_MARKER);
+            }
+            // No grammar allows a token without bytes, and shorter ones can spell the same text.
+            if bytes.len() > MAX_TOKEN_BYTES {
+                bytes.clear();
             }
             bytes
         };

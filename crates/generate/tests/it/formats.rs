@@ -92,6 +92,21 @@ fn a_format_binds_the_answer_and_not_the_reasoning() {
 }
 
 #[test]
+fn a_token_that_is_too_long_for_a_grammar_is_never_chosen() {
+    const LONG: u32 = 259;
+    let (folder, mut tokenizer) = (tempfile::tempdir().unwrap(), byte_tokenizer());
+    let token = json!({"id": LONG, "content": "7".repeat(2000), "special": false,
+        "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
+    tokenizer["added_tokens"].as_array_mut().unwrap().push(token);
+    fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    fs::write(folder.path().join("config.json"), json!({"eos_token_id": END}).to_string()).unwrap();
+    let model = Scripted::new(|_| favouring(&[LONG, END, 55]));
+    let mut generator = Generator::new(model, TextFiles::read(folder.path()).unwrap());
+    let sevens = reply(&mut generator, vec![1], Format::Lark("start: /7+/".into()));
+    assert_eq!(sevens.tokens, [55, END]);
+}
+
+#[test]
 fn a_wrong_format_is_refused_before_any_work() {
     let mut generator = generator(json!({}), |_| favouring(&[]));
     let link = |n: usize| {
