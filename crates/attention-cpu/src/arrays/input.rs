@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use headspan_attention::{Error, Layout, Operand, Result, Rows, Scales};
-use headspan_tensor::{Cpu, DType};
+use headspan_tensor::{Cpu, DType, Error as DeviceError};
 use ndarray::{Array, ArrayBase, ArrayRef, ArrayView, CowArray, Data, Dimension, Ix4, s};
 
 use crate::sight::with_four_axes;
@@ -60,6 +60,16 @@ pub fn quantise<D: Dimension>(values: ArrayView<f32, D>) -> (Array<i8, D>, Array
     (bytes, scales)
 }
 
+/// A copy in standard layout. A broadcast view may have far more elements than memory holds.
+fn copied<T: Clone>(view: &ArrayView<T, Ix4>) -> Result<Array<T, Ix4>> {
+    let (mut copy, needed) = (Vec::<T>::new(), view.len().saturating_mul(size_of::<T>()));
+    copy.try_reserve_exact(view.len())
+        .map_err(|_| DeviceError::OutOfMemory { needed, free: None })?;
+    // `ndarray` folds a row at a time, which is faster than the single steps of `extend`.
+    view.iter().for_each(|value| copy.push(value.clone()));
+    Ok(Array::from_shape_vec(view.raw_dim(), copy).expect("every element was copied"))
+}
+
 /// An [`Input`] with four axes and contiguous rows.
 pub(super) struct Batch<'a, T> {
     values: CowArray<'a, T, Ix4>,
@@ -77,7 +87,7 @@ impl<'a, T: Stored> Batch<'a, T> {
             let view =
                 with_four_axes(view).map_err(|actual| Error::TooLarge { what, most: 4, actual })?;
             let in_place = view.is_standard_layout() || (!dense && view.strides()[3] == 1);
-            Ok(if in_place { view.into() } else { view.as_standard_layout().into_owned().into() })
+            Ok(if in_place { view.into() } else { copied(&view)?.into() })
         }
         if input.scales.is_some() != (T::DTYPE == DType::I8) {
             return Err(Error::Scales);

@@ -117,3 +117,15 @@ fn an_error_blames_the_argument_that_is_wrong() {
         assert_eq!(outcome.unwrap_err().to_string(), message);
     }
 }
+
+#[test]
+fn a_broadcast_input_that_is_too_large_to_copy_is_an_error() {
+    let (q, zero) = (Array4::<f32>::zeros((1, 1, 1, 64)), ndarray::arr0(0.0_f32));
+    // More bytes than an address space has, so that no system can promise them.
+    let k = zero.broadcast((1, 1, 1 << 52, 64)).unwrap();
+    let refused = CpuAttention::default().compute(&q, k, k, &Options::default());
+    assert_eq!(
+        refused.unwrap_err().to_string(),
+        format!("out of memory: {} bytes were needed", 1_u64 << 60)
+    );
+}
