@@ -11,7 +11,7 @@ pub const MAX_BODY_BYTES: usize = 16 << 20;
 const MAX_DEPTH: usize = 64;
 
 /// A parsed value takes some 70 bytes, however short its text.
-const MAX_VALUES: usize = 1 << 21;
+pub(crate) const MAX_VALUES: usize = 1 << 21;
 
 /// The prompts of one request times `n`. This, and the next three, are OpenAI's.
 pub(crate) const MAX_CHOICES: usize = 128;
@@ -54,15 +54,17 @@ pub fn parse_request(json: &[u8]) -> Result<Map<String, Value>, String> {
         return Err(format!("is over the limit of {} MiB", MAX_BODY_BYTES >> 20));
     }
     // Windows' tools start a file with a byte-order mark.
-    match parse_json(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json))? {
+    let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
+    match parse_json(json, &mut 0)? {
         Value::Object(fields) => Ok(fields),
         _ => Err("is not a JSON object".into()),
     }
 }
 
 /// Parses JSON once a pass over its bytes has shown that it is neither too deep nor too full.
-pub(crate) fn parse_json(json: &[u8]) -> Result<Value, String> {
-    let (mut depth, mut values, mut in_string) = (0_usize, 0, false);
+/// Texts that share one count of the values `parsed` share one limit.
+pub(crate) fn parse_json(json: &[u8], parsed: &mut usize) -> Result<Value, String> {
+    let (mut depth, mut values, mut in_string) = (0_usize, *parsed, false);
     let mut bytes = json.iter();
     while let Some(byte) = bytes.next() {
         match byte {
@@ -81,5 +83,6 @@ pub(crate) fn parse_json(json: &[u8]) -> Result<Value, String> {
             return Err(format!("has over {MAX_VALUES} values"));
         }
     }
+    *parsed = values;
     serde_json::from_slice(json).map_err(|error| format!("is not JSON: {error}"))
 }

@@ -52,7 +52,7 @@ pub(crate) fn read(api: &Api, fields: &mut Fields) -> Result<Job> {
 /// All that the template is given.
 pub(super) fn conversation(api: &Api, fields: &mut Fields) -> Result<Chat> {
     fields.refuse(LACKING)?;
-    let mut chat = Chat::new(fields.each("messages", message)?);
+    let mut chat = Chat::new(messages(fields)?);
     if chat.messages.is_empty() {
         return Err(fields.wrong("messages", "must have at least one message"));
     }
@@ -77,7 +77,14 @@ pub(super) fn conversation(api: &Api, fields: &mut Fields) -> Result<Chat> {
     Ok(chat)
 }
 
-fn message(mut fields: Fields) -> Result<Message> {
+/// The arguments of calls are JSON inside strings, whose values the body's limit has not counted.
+/// They share one limit of their own.
+fn messages(fields: &mut Fields) -> Result<Vec<Message>> {
+    let mut parsed = 0;
+    fields.each("messages", |fields| message(fields, &mut parsed))
+}
+
+fn message(mut fields: Fields, parsed: &mut usize) -> Result<Message> {
     fields.refuse(&[("audio", "null"), ("function_call", "null")])?;
     let role = match fields.require::<String>("role")?.as_str() {
         "system" | "developer" => Role::System,
@@ -97,7 +104,7 @@ fn message(mut fields: Fields) -> Result<Message> {
     let mut message = Message::new(role, content);
     message.name = fields.take("name")?;
     message.reasoning_content = fields.take("reasoning_content")?.or(fields.take("reasoning")?);
-    message.tool_calls = fields.each("tool_calls", call)?;
+    message.tool_calls = fields.each("tool_calls", |fields| call(fields, parsed))?;
     message.tool_call_id = fields.take("tool_call_id")?;
     Ok(message)
 }
@@ -113,15 +120,35 @@ fn text_part(mut part: Fields) -> Result<String> {
     }
 }
 
-fn call(mut call: Fields) -> Result<ToolCall> {
+fn call(mut call: Fields, parsed: &mut usize) -> Result<ToolCall> {
     tools::require_function_type(&mut call)?;
     let id: String = call.take("id")?.unwrap_or_default();
     let mut function = call.require_object("function")?;
     let arguments = match function.remove("arguments") {
         Some(Value::String(text)) if text.trim().is_empty() => json!({}),
         // A call that was cut short is no JSON, and the conversation must still go on.
-        Some(Value::String(text)) => limits::parse_json(text.as_bytes()).unwrap_or(text.into()),
+        Some(Value::String(text)) => {
+            limits::parse_json(text.as_bytes(), parsed).unwrap_or(text.into())
+        }
         arguments => arguments.unwrap_or(json!({})),
     };
     Ok(ToolCall::new(id, function.require::<String>("name")?, arguments))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Map;
+
+    use super::*;
+
+    #[test]
+    fn the_arguments_of_all_calls_share_one_limit() {
+        let text = format!("[{}0]", "0,".repeat(limits::MAX_VALUES / 2));
+        let function = json!({"name": "f", "arguments": text});
+        let turn = json!({"role": "assistant", "tool_calls": [{"function": function}]});
+        let body = Map::from_iter([("messages".to_owned(), json!([turn, turn]))]);
+        let read = messages(&mut Fields::new(body)).unwrap();
+        let unparsed = ToolCall::new("", "f", text.into());
+        assert!(read.iter().map(|message| message.tool_calls[0] == unparsed).eq([false, true]));
+    }
 }

@@ -73,7 +73,11 @@ impl Fields {
     }
 
     /// Reads each of a list of objects, which may be absent.
-    pub(super) fn each<T>(&mut self, name: &str, read: fn(Self) -> Result<T>) -> Result<Vec<T>> {
+    pub(super) fn each<T>(
+        &mut self,
+        name: &str,
+        mut read: impl FnMut(Self) -> Result<T>,
+    ) -> Result<Vec<T>> {
         let items = match self.remove(name) {
             None => Vec::new(),
             Some(Value::Array(items)) => items,
