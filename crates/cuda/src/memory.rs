@@ -111,6 +111,7 @@ impl<T: Element> CudaBuffer<T> {
     /// No step that would use the buffer may be replayed after it is dropped. So each that uses
     /// it must give `Cuda::replay_only_while` a condition that fails while it would.
     #[must_use]
+    #[doc(hidden)]
     pub unsafe fn outside_graphs(mut self) -> Self {
         self.is_in_graphs = false;
         self

@@ -24,6 +24,7 @@ const CALL_END: &str = "</tool_call>";
 
 /// Whether a reply starts with reasoning, which ends at `</think>`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Reasoning {
     /// The answer starts at once.
     #[default]

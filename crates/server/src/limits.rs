@@ -49,6 +49,7 @@ pub(crate) fn check(param: &str, count: usize, most: usize, things: &str) -> Res
 /// # Errors
 ///
 /// What is wrong, as the rest of a sentence: "is not JSON: …".
+#[doc(hidden)]
 pub fn parse_request(json: &[u8]) -> Result<Map<String, Value>, String> {
     if json.len() > MAX_BODY_BYTES {
         return Err(format!("is over the limit of {} MiB", MAX_BODY_BYTES >> 20));

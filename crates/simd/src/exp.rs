@@ -49,6 +49,7 @@ fn constant<V: Vector>(like: V, value: f64) -> V {
 /// [`Vector::exp`] of several vectors, a step at a time: one alone is a chain too long for a core to
 /// overlap well with the next.
 #[inline(always)]
+#[doc(hidden)]
 pub fn exp_each<V: Vector, const N: usize>(all: [V; N]) -> [V; N] {
     let (mut r, mut rounded, mut series) = (all, all, all);
     let [high, low] = V::Scalar::LN_2;

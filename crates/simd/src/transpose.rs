@@ -30,6 +30,7 @@ fn by_squares<V: Vector>(simd: V::Simd, from: &[V::Scalar], columns: usize, to: 
 
 /// Transposes the square that the first [`LANES`](Vector::LANES) vectors make.
 #[inline(always)]
+#[doc(hidden)]
 pub fn transpose_square<V: Vector>(square: &mut [V; MAX_LANES]) {
     let lanes = V::LANES;
     // A perfect shuffle rotates each element's (row, lane) index by one bit, so after

@@ -10,6 +10,7 @@ use crate::exp::{self, Constants};
 pub const MAX_LANES: usize = 16;
 
 /// The bytes within which every instruction set shuffles cheaply.
+#[doc(hidden)]
 pub const BLOCK_BYTES: usize = 16;
 
 /// Keeps tokens and vectors to this crate, so that their traits can gain methods.
@@ -50,8 +51,10 @@ pub trait Simd: Token {
     /// Widens the bf16 in the high half of each lane's bits.
     fn high_bf16(pairs: Self::F32) -> Self::F32;
     /// Loads each 16-byte block of a vector's bits from a place of its own.
+    #[doc(hidden)]
     fn load_blocks<'a>(self, block: impl Fn(usize) -> &'a [u8; BLOCK_BYTES]) -> Self::F32;
     /// [`Vector::interleave`] within each 16-byte block, on elements of 1, 2, 4 or 8 bytes.
+    #[doc(hidden)]
     fn interleave_blocks(a: Self::F32, b: Self::F32, bytes: usize) -> (Self::F32, Self::F32);
 }
 
@@ -134,6 +137,7 @@ pub trait Vector:
     /// The nearest bf16 to each f32, ties to even, in three operations (Veltkamp's split). It keeps
     /// too many bits of a subnormal number, and gives NaN for magnitudes from about 2¹¹².
     #[inline(always)]
+    #[doc(hidden)]
     fn round_to_bf16(self) -> Self {
         let shifted = self * Self::splat(self.simd(), Real::from_f64(65_537.0));
         shifted - (shifted - self)
