@@ -16,12 +16,15 @@ use serde_json::{Value, json};
 use crate::{Error, Format, Tokenizer};
 
 /// The longest schema or grammar. The largest in public use are a few hundred kilobytes.
-const MAX_FORMAT_BYTES: usize = 1 << 20;
+pub(crate) const MAX_FORMAT_BYTES: usize = 1 << 20;
 
 /// `llguidance` recurses along a chain of references, however long, and an overflow would end the
 /// process. So it gets a stack in proportion to the format, of which it touches only what it needs.
 const STACK_BYTES: usize = 8 << 20;
 const STACK_PER_FORMAT_BYTE: usize = 2048;
+
+/// The longest token that `llguidance`'s trie is sure to hold. It panics on some longer ones.
+const MAX_TOKEN_BYTES: usize = 1024;
 
 /// A space, or a new line and its indent. With no bound, a model can write white space for ever.
 const JSON_WHITESPACE: &str = r"\x20|\x0A[\x20\x09]{0,20}";
@@ -80,6 +83,10 @@ impl Compiler {
             let mut bytes = tokenizer.token_bytes(id);
             if tokenizer.is_special_id(id) || ends.contains(&id) {
                 bytes.insert(0, TokTrie::SPECIAL_TOKEN_MARKER);
+            }
+            // No grammar allows a token without bytes, and shorter ones can spell the same text.
+            if bytes.len() > MAX_TOKEN_BYTES {
+                bytes.clear();
             }
             bytes
         };
@@ -186,7 +193,7 @@ impl Grammar {
     }
 }
 
-fn refused(reason: impl fmt::Display) -> Error {
+pub(crate) fn refused(reason: impl fmt::Display) -> Error {
     let reason = format!("{reason:#}");
     Error::Format { reason: reason.trim_end_matches("<non-verbose/>").trim_end().into() }
 }
