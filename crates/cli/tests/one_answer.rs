@@ -36,13 +36,16 @@ fn needs_mpi_any_cut_gives_the_file_of_one_plain_run() {
         let mut pick = |choices: &[&'static str]| *choices.choose(&mut rng).unwrap();
         let model = format!("{FIXTURES}/{}", pick(&["qwen3-16-heads", "qwen3-moe"]));
         let formats = pick(&["--kv-cache f32", "--kv-cache f16", "--weights q8 --kv-cache q8"]);
+        // `auto` would choose a format by rank 0's instruction set.
+        let activations = pick(&["f32", "bf16"]);
         let chunk = pick(&["17", "64", "300", "2000"]);
         let len = *[63, 65, 129, 1025].choose(&mut rng).unwrap();
         let tokens =
             Vec::from_iter((0..len).map(|_| rng.random_range(0..101).to_string())).join(",");
         let logits = |command: &mut Command| {
             command.args(["logits", "--model", &model, "--tokens", &tokens]);
-            command.args(formats.split(' ')).arg("--output").arg(&path);
+            command.args(formats.split(' ')).args(["--activations", activations]);
+            command.arg("--output").arg(&path);
         };
         let mut plain = Command::new(HEADSPAN);
         logits(&mut plain);

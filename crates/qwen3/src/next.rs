@@ -36,9 +36,10 @@ impl<D: Device, O: Ops<D>> Next<'_, D, O> {
         rounded: Option<usize>,
         out: &mut D::Slice<f32>,
     ) -> Result<()> {
-        Ok(match rounded {
+        match rounded {
             Some(words) => self.ops.linear_rounded(self.weight, rows, &input[0..words], out)?,
             None => self.ops.linear(self.weight, rows, input, out)?,
-        })
+        }
+        Ok(())
     }
 }
