@@ -74,6 +74,11 @@ impl ComputeArgs {
                 CommError::Timeout { operation: "starting MPI", .. } => {
                     "if it is only slow, raise --timeout; to run this process alone, give --comm shm"
                 }
+                // The first message between nodes.
+                CommError::Timeout { operation: "making a communicator", .. } => {
+                    "check that the nodes reach each other, past firewalls and on the interface \
+                     that MPI chose; if it is only slow, raise --timeout"
+                }
                 _ => "if it is only slow, raise --timeout",
             };
             output::note(format_args!("error: {error}; {hint}"));

@@ -12,7 +12,7 @@ use anyhow::{Error, Result, ensure};
 use headspan_engine::text::{self, FinishReason, Message, Options, Role};
 use headspan_engine::{Engine, Error as EngineError};
 
-use self::command::{Command, HELP};
+use self::command::{Command, HELP, KEYS, KEYS_WITHOUT_EDITOR};
 use self::console::Console;
 use self::show::Shown;
 use super::ModelArgs;
@@ -20,7 +20,7 @@ use super::reply::{ReplyArgs, Style};
 use crate::{input, output};
 
 #[derive(clap::Args)]
-#[command(after_help = format!("{HELP}\n\nExample:\n  headspan chat --no-think --ranks 2"))]
+#[command(after_help = format!("{HELP}\n\n{KEYS}\n\nExample:\n  headspan chat --no-think --ranks 2"))]
 pub(crate) struct Args {
     #[command(flatten)]
     reply: ReplyArgs,
@@ -63,7 +63,11 @@ impl Chat<'_> {
             match Command::parse(&line) {
                 Command::Nothing => {}
                 Command::Exit => break,
-                Command::Help => output::note(HELP),
+                Command::Help => {
+                    let has_editor = matches!(self.console, Console::Editor(_));
+                    let keys = if has_editor { KEYS } else { KEYS_WITHOUT_EDITOR };
+                    output::note(format_args!("{HELP}\n\n{keys}"));
+                }
                 Command::Reset => (self.turns, self.files) = Default::default(),
                 Command::Undo => self.undo(),
                 Command::Think(choice) => self.think(choice),
@@ -105,7 +109,8 @@ impl Chat<'_> {
     fn attach(&mut self, path: &Path) -> Result<()> {
         ensure!(!path.as_os_str().is_empty(), "/file takes the path of a text file");
         // Standard input is the chat's own, and a pipe might never end.
-        ensure!(path.is_file(), "cannot read {}: there is no such file", path.display());
+        ensure!(path.exists(), "cannot read {}: there is no such file", path.display());
+        ensure!(path.is_file(), "cannot read {}: it is not an ordinary file", path.display());
         let text = input::read_text(&Path::new(".").join(path), input::MAX_PROMPT_BYTES)?;
         let fits = self.files.len() + text.len() <= input::MAX_PROMPT_BYTES;
         ensure!(fits, "the files are larger than {} MiB together", input::MAX_PROMPT_BYTES >> 20);

@@ -125,6 +125,7 @@ fn lines_are_edited_pasted_and_remembered() {
     chat.press("never mind\x03", "Ctrl-D");
     chat.press("/hlep\r", "no command");
     chat.press("/file absent\r", "no such file");
+    chat.press("/file .\r", "not an ordinary file");
     fs::write(chat.model.path().join("a note.txt"), "\u{feff}note\r\n").unwrap();
     chat.press("/file a note.txt\r", "goes before");
     assert_eq!(chat.prompt_after("why\\\rso\r"), "abc;note\n\nwhy\nso;");

@@ -12,8 +12,14 @@ Commands:
   /help            Show this
   /exit            End, as Ctrl-D does
 
-End a line with \\ to add another; pasted lines stay one message. Up and Ctrl-R find earlier
-messages. Ctrl-C stops a reply. When the context is full, the oldest turns are forgotten.";
+End a line with \\ to add another. When the context is full, the oldest turns are forgotten.";
+
+pub(super) const KEYS: &str =
+    "Pasted lines stay one message. Up and Ctrl-R find earlier messages. Ctrl-C stops a reply.";
+
+pub(super) const KEYS_WITHOUT_EDITOR: &str = "\
+There is no line editor here: each pasted line is a message, so use /file for a longer text.
+Under mpirun and srun, Ctrl-C ends the job.";
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Command<'a> {
