@@ -1,5 +1,6 @@
 //! `cargo xtask release-check`: uses the last commit as a stranger would, outside the checkout.
 
+mod installed;
 mod interface;
 mod packages;
 mod programs;
@@ -11,7 +12,6 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use self::packages::Package;
-use crate::needs::MODEL;
 use crate::process::Run;
 use crate::steps;
 use crate::tools::{Tools, root};
@@ -33,10 +33,12 @@ enum Step {
     Interface,
     /// Run the programs of xtask/outside, which depend on single crates through a git URL
     Programs,
-    /// Package the workspace, install the command from the packages, and generate
+    /// Package the workspace, install the command from the packages, generate and serve
     Packages,
-    /// Install the command through a git URL, and generate
+    /// Install the command through a git URL, generate and serve
     Git,
+    /// Install the Python package into a new environment, and run its NumPy tests
+    Wheel,
     /// Check each crate alone, with each combination of its features
     Features,
     /// Check all crates with the oldest Rust that they claim to need
@@ -48,10 +50,12 @@ pub(crate) fn run(tools: &Tools, args: &Args) -> Result<()> {
     steps::run(&args.only, |step| match step {
         Step::Interface => interface::check(&release),
         Step::Programs => programs::run(&release),
-        Step::Packages => release.install(&["--path", &packages::unpack(&release)?]),
+        Step::Packages => installed::command(&release, &["--path", &packages::unpack(&release)?]),
         Step::Git => {
-            release.install(&["--git", &release.url, "--rev", &release.commit, "headspan"])
+            let source = ["--git", &release.url, "--rev", &release.commit, "headspan"];
+            installed::command(&release, &source)
         }
+        Step::Wheel => installed::wheel(&release),
         Step::Features => release.check_features(),
         Step::Oldest => release.check_with_oldest_rust(),
     })
@@ -113,14 +117,6 @@ impl<'a> Release<'a> {
         }
         fs::create_dir(&folder)?;
         Ok(folder)
-    }
-
-    fn install(&self, source: &[&str]) -> Result<()> {
-        let home = self.fresh_folder("installed")?;
-        self.cargo(&home, "install --locked --root .").args(source).run()?;
-        let mut headspan = self.tools.command(home.join("bin/headspan"));
-        headspan.current_dir(&home).args(["generate", "--model", MODEL, "--raw", PROMPT]);
-        check_answer(&headspan.args(["--temperature", "0", "--max-tokens", "1"]).read()?)
     }
 
     fn check_features(&self) -> Result<()> {
