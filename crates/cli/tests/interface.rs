@@ -87,7 +87,7 @@ fn every_json_field_stays_and_is_in_the_manual() {
             "planning",
             &[
                 "strategy grid algorithm ranks threads nodes auto recommended fits memory_bytes",
-                "node_memory_bytes seconds prefill_seconds decode_seconds communication_seconds",
+                "node_memory_bytes seconds prefill_seconds decode_seconds communication_seconds shares",
             ],
         ),
         ("echo | headspan gke check -", "gke", &["file line severity object path cause fix"]),

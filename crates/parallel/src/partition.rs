@@ -46,6 +46,11 @@ impl Partition {
     /// Resolves `split` for `ranks`, of which rank 0's node has `node_ranks`.
     pub fn new(split: &Split, ranks: usize, node_ranks: usize, work: Work) -> Result<Self> {
         work.check(split.strategy)?;
+        // First, since `auto` finds no strategy for shares that do not match the ranks.
+        let shares = split.shares.clone().unwrap_or_else(|| Shares::equal(ranks));
+        if ranks > 0 && shares.weights().len() != ranks {
+            return Err(Error::ShareCount { shares: shares.weights().len(), ranks });
+        }
         let strategy = match (split.strategy, split.grid) {
             (Strategy::Auto | Strategy::Hybrid, Some(_)) => Strategy::Hybrid,
             (strategy, Some(_)) => return Err(Error::GridUnused(strategy)),
@@ -64,10 +69,6 @@ impl Partition {
             || (strategy == Strategy::Hybrid && shape.heads.checked_mul(shape.spans) != Some(ranks))
         {
             return Err(Error::GridSize { grid: shape, ranks });
-        }
-        let shares = split.shares.clone().unwrap_or_else(|| Shares::equal(ranks));
-        if shares.weights().len() != ranks {
-            return Err(Error::ShareCount { shares: shares.weights().len(), ranks });
         }
         // A head group or a span gets the work of all its ranks together.
         let (mut heads, mut spans) = (vec![0.0; shape.heads], vec![0.0; shape.spans]);
