@@ -101,7 +101,7 @@ def describe(file: gguf.GGUFWriter, shape: Shape) -> None:
         file.add_expert_feed_forward_length(shape.width)
 
 
-def write(path: Path, shape: Shape, mix: str, *, hollow: bool) -> None:
+def write(path: Path, shape: Shape, mix: str, *, hollow: bool = False) -> None:
     _, hidden, heads, kv_heads, width, experts = shape
     usual, finer = MIXES[mix]
     file = gguf.GGUFWriter(path, "qwen3moe" if experts else "qwen3", use_temp_file=True)

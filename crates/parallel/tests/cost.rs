@@ -144,7 +144,8 @@ fn unequal_nodes_get_shares_by_their_speed_and_their_memory() {
     let (equal, measured) = (with(Some("1,1"), &machine), with(None, &machine));
     assert_eq!(measured.shares.as_ref().unwrap().weights(), [1.0, 3.0]);
     assert_near(equal.seconds() / measured.seconds(), 2.0, 0.1);
-    assert_near(measured.node_bytes, 0.75 * 2.0 * WEIGHTS, 0.1);
+    let cache = 512.0 * LAYERS * 2.0 * 1024.0 * 2.0;
+    assert_near(measured.node_bytes, 0.75 * (2.0 * WEIGHTS + cache), 0.1);
 
     machine.each_node[1].memory_gb = Some(0.5);
     assert!(!with(Some("1,1"), &machine).fits && with(None, &machine).fits);
@@ -195,9 +196,10 @@ fn processes_copy_weights_that_threads_share_and_auto_keeps_to_the_memory() {
 
     machine.within_node = GIGABIT;
     assert_eq!(auto(&workload, &machine, 4).strategy, Strategy::Sequence);
-    for too_little in [2.0, 0.5] {
-        machine.memory_gb = Some(too_little);
-        assert_eq!(auto(&workload, &machine, 4).strategy, Strategy::Headwise);
+    // A pipeline holds tied embeddings twice, so where nothing fits it is not the smallest.
+    for (memory_gb, strategy) in [(2.0, Strategy::Pipeline), (0.5, Strategy::Headwise)] {
+        machine.memory_gb = Some(memory_gb);
+        assert_eq!(auto(&workload, &machine, 4).strategy, strategy);
     }
 }
 
