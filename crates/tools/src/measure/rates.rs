@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use cpu_time::ThreadTime;
 use headspan_comm::Comm;
 use headspan_launch::{HostComm, all_gather_values};
 use headspan_parallel::cost::Ceiling;
 use headspan_tensor::Cpu;
-use rustix::time::{ClockId, clock_gettime};
 
 use super::Result;
 use super::rounds::{ROUND, ROUNDS, median};
@@ -40,11 +40,11 @@ impl Rates {
                 comm.barrier()?;
                 let (start, mut done) = (Instant::now(), vec![Done::default(); threads]);
                 cpu.for_each_chunk(&mut done, 1, |_, done| {
-                    let before = thread_time();
+                    let before = ThreadTime::now();
                     while done[0].amount == 0.0 || start.elapsed() < ROUND {
                         done[0].amount += work(round);
                     }
-                    done[0].cpu_time = thread_time() - before;
+                    done[0].cpu_time = before.elapsed();
                 });
                 let seconds = start.elapsed().as_secs_f64().max(ROUND.as_secs_f64());
                 let cpu_time: Duration = done.iter().map(|done| done.cpu_time).sum();
@@ -65,10 +65,6 @@ impl Rates {
     pub(super) fn ceiling(&self) -> Ceiling {
         Ceiling { one_thread: least(&self.one_thread), all_threads: Some(least(&self.all_threads)) }
     }
-}
-
-fn thread_time() -> Duration {
-    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
 pub(super) fn least(values: &[f64]) -> f64 {
