@@ -1,6 +1,7 @@
-"""Writes a Qwen3 GGUF with random blocks and no vocabulary, for timing only."""
+"""Writes a Qwen3 GGUF with random blocks, for timing only."""
 
 import argparse
+import json
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -94,18 +95,38 @@ def describe(file: gguf.GGUFWriter, shape: Shape) -> None:
     file.add_rope_freq_base(1e6)
     file.add_layer_norm_rms_eps(1e-6)
     file.add_vocab_size(VOCABULARY)
-    file.add_tokenizer_model("no_vocab")
     if shape.experts:
         file.add_expert_count(shape.experts)
         file.add_expert_used_count(ACTIVE_EXPERTS)
         file.add_expert_feed_forward_length(shape.width)
 
 
-def write(path: Path, shape: Shape, mix: str, *, hollow: bool = False) -> None:
+def add_vocabulary(file: gguf.GGUFWriter, folder: Path) -> None:
+    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
+    tokens = [(f"[PAD{index}]", gguf.TokenType.UNUSED) for index in range(VOCABULARY)]
+    for text, index in tokenizer["model"]["vocab"].items():
+        tokens[index] = (text, gguf.TokenType.NORMAL)
+    for added in tokenizer["added_tokens"]:
+        kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+        tokens[added["id"]] = (added["content"], kind)
+    file.add_tokenizer_model("gpt2")
+    file.add_tokenizer_pre("qwen2")
+    file.add_token_list([text for text, _ in tokens])
+    file.add_token_types([kind for _, kind in tokens])
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(file, quiet=True)
+
+
+def write(
+    path: Path, shape: Shape, mix: str, *, hollow: bool = False, tokenizer: Path | None = None
+) -> None:
     _, hidden, heads, kv_heads, width, experts = shape
     usual, finer = MIXES[mix]
     file = gguf.GGUFWriter(path, "qwen3moe" if experts else "qwen3", use_temp_file=True)
     describe(file, shape)
+    if tokenizer:
+        add_vocabulary(file, tokenizer)
+    else:
+        file.add_tokenizer_model("no_vocab")
 
     def matrix(tensor: str, name: str, *sides: int, deviation: float = DEVIATION) -> None:
         kind = gguf.GGMLQuantizationType[name]
@@ -163,10 +184,11 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--layers", type=int, help="in place of the shape's")
     parser.add_argument("--hollow", action="store_true", help="a sparse file of zeros, for `plan`")
+    parser.add_argument("--tokenizer", type=Path, help="a folder with Qwen3's, to take text")
     args = parser.parse_args()
     shape = SHAPES[args.shape]
     shape = shape._replace(layers=args.layers or shape.layers)
-    write(args.output, shape, args.mix, hollow=args.hollow)
+    write(args.output, shape, args.mix, hollow=args.hollow, tokenizer=args.tokenizer)
 
 
 if __name__ == "__main__":
