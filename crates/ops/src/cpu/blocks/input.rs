@@ -79,14 +79,21 @@ pub(in crate::cpu) fn input_scale(slice: &[f32; SLICE], wide: bool) -> f32 {
 /// their products in 16 bits. Every instruction set takes this scale, to get the same bits.
 #[inline(always)]
 fn wide_scale(slice: &[f32; SLICE]) -> f32 {
-    let mut bounds = [0.0; SLICE];
+    // Swaps of whole words compile to shuffles, where an index such as `at ^ 1` gives gathers.
+    let mut neighbours: [u64; SLICE / 2] = cast(*slice);
+    neighbours.iter_mut().for_each(|pair| *pair = pair.rotate_left(32));
+    let (neighbours, mut pairs): ([f32; SLICE], _) = (cast(neighbours), [0.0; SLICE]);
     for at in 0..SLICE {
-        let pair = slice[at].abs() + slice[at ^ 1].abs();
-        let four = pair + (slice[at ^ 4].abs() + slice[at ^ 5].abs());
+        pairs[at] = slice[at].abs() + neighbours[at].abs();
+    }
+    let [a, b, c, d, e, f, g, h]: [[f32; 4]; SLICE_QUADS] = cast(pairs);
+    let (beside, mut bounds): ([f32; SLICE], _) = (cast([b, a, d, c, f, e, h, g]), [0.0; SLICE]);
+    for at in 0..SLICE {
         // Magnitudes order as their bits do, with NaN on top.
         let bits = |value: f32| value.abs().to_bits();
-        let largest = bits(slice[at]).max(bits(slice[at] + slice[at ^ 1]));
-        bounds[at] = f32::from_bits(largest.max(bits(four * (127.0 / FOUR_INPUTS))));
+        let largest = bits(slice[at]).max(bits(slice[at] + neighbours[at]));
+        let four = (pairs[at] + beside[at]) * (127.0 / FOUR_INPUTS);
+        bounds[at] = f32::from_bits(largest.max(bits(four)));
     }
     quantise::scale(&bounds)
 }

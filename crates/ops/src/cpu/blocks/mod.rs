@@ -169,6 +169,11 @@ impl BlockKernel {
         }
     }
 
+    /// The panels of a tile of the staged product.
+    pub(super) fn tile_panels(self) -> usize {
+        multiply::tile_panels(self.target().isa())
+    }
+
     /// Packs up to a panel's worth of stored rows into a panel that is all zeros.
     pub(super) fn pack(self, stored: &[u8], panel: &mut [u32]) {
         let pack = each_type!(|TYPE| pack::pack::<TYPE> as fn(&[u8], usize, &mut [u32]));

@@ -2,11 +2,17 @@
 
 use bytemuck::{cast, cast_slice};
 use headspan_simd::bytes::ByteUnit;
-use headspan_simd::{Token, Vector};
+use headspan_simd::{Isa, Simd, Token, Vector};
 
 use super::layout::{Arithmetic, Layout};
 use super::{Floats, lanes};
-use crate::cpu::linear::staged::{MAX_PANELS, TileKernel, panels_of};
+use crate::cpu::linear::staged::{MAX_PANELS, TILE_TOKENS, TileKernel};
+
+/// The panels of a staged tile. Two leave AVX-512 registers for the sums in f32 beside the integer
+/// ones. NEON multiplies faster than it loads, so there each input must meet more panels.
+pub(super) const fn tile_panels(isa: Isa) -> usize {
+    if matches!(isa, Isa::Neon) { MAX_PANELS } else { 2 }
+}
 
 /// One group of each of a few panels.
 pub(super) trait Groups<U: ByteUnit> {
@@ -137,7 +143,7 @@ struct Unpacked<'a, U, const TYPE: usize> {
 }
 
 impl<U: ByteUnit, const TYPE: usize> Groups<U> for Unpacked<'_, U, TYPE> {
-    const PANELS: usize = panels_of::<U::Simd>();
+    const PANELS: usize = tile_panels(U::Simd::ISA);
 
     #[inline(always)]
     fn quad<const QUAD: usize>(&self, panel: usize) -> U::Words {
@@ -161,7 +167,8 @@ impl<U: ByteUnit, const TYPE: usize> TileKernel for Multiplier<U, TYPE> {
     type Simd = U::Simd;
     const INPUT_WORDS: usize = Self::ARITHMETIC.input_words(U::PRODUCTS);
     const WEIGHT_VECTORS: usize = Self::ARITHMETIC.unpacked_vectors();
-    const SUMS_IN_MEMORY: bool = true;
+    const PANELS: usize = tile_panels(U::Simd::ISA);
+    const SUMS_IN_MEMORY: bool = 2 * TILE_TOKENS * Self::PANELS >= U::Simd::REGISTERS;
     // Runs keep two quads of weights in registers, beside the sums.
     const HALF_TILES: bool = Self::IN_RUNS;
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
 use headspan_simd::panel::{Format, Kernel, Tile};
-use headspan_simd::{Isa, MAX_LANES, Target, dispatch};
+use headspan_simd::{Isa, Target, dispatch};
 
 use super::direct::Direct;
 use super::staged::{self, Stage, Staging, TILE_TOKENS};
@@ -26,9 +26,7 @@ const DIRECT_TOKENS: usize = 528;
 const TASK: Tile = Tile { tokens: 264, panels: 8 };
 
 /// The columns of a stage of bytes, which then fills about half of L1 or less.
-fn byte_stage_columns(target: Target) -> usize {
-    if target.lanes::<f32>() < MAX_LANES { 2 * DECODED_COLUMNS } else { DECODED_COLUMNS }
-}
+const BYTE_STAGE_COLUMNS: usize = 2 * DECODED_COLUMNS;
 
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Method {
@@ -78,8 +76,9 @@ impl Method {
         match self {
             Self::Direct(direct) => direct.tile,
             Self::Streamed(_, tokens) => Tile { tokens, panels: STREAMS },
-            Self::Widened(_) | Self::Decoded(_) | Self::Unpacked(_) => {
-                Tile { tokens: TILE_TOKENS, panels: staged::tile_panels(target) }
+            Self::Unpacked(kernel) => Tile { tokens: TILE_TOKENS, panels: kernel.tile_panels() },
+            Self::Widened(_) | Self::Decoded(_) => {
+                Tile { tokens: TILE_TOKENS, panels: widened::tile_panels(target) }
             }
         }
     }
@@ -137,8 +136,14 @@ impl Method {
     /// Writes a task's products to `sums`.
     pub(super) fn run(self, weight: &CpuWeight, task: &Task, room: &mut Stages, sums: &mut [f32]) {
         let (target, columns) = (weight.packing.target(), weight.packing.columns);
-        let floats =
-            Staging { target, step: widened::STEP, columns, stage_columns: DECODED_COLUMNS };
+        let panels = self.tile(target).panels;
+        let floats = Staging {
+            target,
+            step: widened::STEP,
+            panels,
+            columns,
+            stage_columns: DECODED_COLUMNS,
+        };
         let float_tiles = |stage: Stage| {
             dispatch!(target, |simd| staged::multiply_tiles(FloatTiles(simd), stage))
         };
@@ -168,8 +173,8 @@ impl Method {
                 floats.run(task, &mut room.weights, sums, decode, float_tiles);
             }
             Self::Unpacked(kernel) => {
-                let stage_columns = byte_stage_columns(target);
-                let bytes = Staging { step: kernel.step(), stage_columns, ..floats };
+                let bytes =
+                    Staging { step: kernel.step(), stage_columns: BYTE_STAGE_COLUMNS, ..floats };
                 let unpack = |panel, columns: Range<usize>, out: &mut [u32]| {
                     kernel.unpack(weight.columns(panel, columns), out);
                 };

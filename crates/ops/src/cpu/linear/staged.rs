@@ -9,26 +9,14 @@
 use std::hint::black_box;
 use std::ops::Range;
 
-use headspan_simd::{Simd, Target, Token, Vector, dispatch, prefetch};
+use headspan_simd::{Simd, Target, Token, Vector, prefetch};
 
 use super::{LINE_WORDS, Task, aligned};
 
-/// The tokens of a tile: with two panels their sums fill 12 of 16 registers, and with four 24 of 32.
+/// The tokens of a tile: with two panels their sums take 12 registers, and with four 24.
 pub(in crate::cpu) const TILE_TOKENS: usize = 6;
 /// The most panels of a tile.
 pub(in crate::cpu) const MAX_PANELS: usize = 4;
-
-/// The panels of a tile.
-pub(in crate::cpu) const fn panels_of<S: Simd>() -> usize {
-    if S::REGISTERS >= 32 { MAX_PANELS } else { MAX_PANELS / 2 }
-}
-
-pub(super) fn tile_panels(target: Target) -> usize {
-    fn of<S: Simd>(_: S) -> usize {
-        panels_of::<S>()
-    }
-    dispatch!(target, |simd| of(simd))
-}
 
 /// What a kernel takes at once along the depth.
 #[derive(Debug, Clone, Copy)]
@@ -51,7 +39,8 @@ pub(in crate::cpu) trait TileKernel: Copy {
     const HALF_TILES: bool = false;
     /// Whether integer sums take the registers, so that those in f32 must stay in L1.
     const SUMS_IN_MEMORY: bool;
-    const PANELS: usize = panels_of::<Self::Simd>();
+    /// Those of a tile.
+    const PANELS: usize;
 
     fn token(self) -> impl Token;
     fn simd(self) -> Self::Simd;
@@ -87,6 +76,8 @@ pub(in crate::cpu) struct Stage<'a> {
 pub(super) struct Staging {
     pub(super) target: Target,
     pub(super) step: Step,
+    /// Those of a tile.
+    pub(super) panels: usize,
     /// The matrix's.
     pub(super) columns: usize,
     /// Those that are unpacked at once.
@@ -103,8 +94,8 @@ impl Staging {
         mut unpack: impl FnMut(usize, Range<usize>, &mut [u32]),
         multiply: impl Fn(Stage),
     ) {
-        let Self { target, step, columns, stage_columns } = *self;
-        let (lanes, panels) = (target.lanes::<f32>(), tile_panels(target));
+        let Self { target, step, panels, columns, stage_columns } = *self;
+        let lanes = target.lanes::<f32>();
         let step_words = step.weight_vectors * lanes;
         let weights = aligned(scratch, panels * stage_columns / step.columns * step_words);
         let (all_steps, stage_steps) = (columns / step.columns, stage_columns / step.columns);

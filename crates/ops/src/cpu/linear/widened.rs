@@ -6,7 +6,7 @@
 
 use bytemuck::{cast, cast_slice};
 use headspan_simd::panel::Format;
-use headspan_simd::{Simd, Token, Vector, prefetch, round_to_bf16};
+use headspan_simd::{Simd, Target, Token, Vector, dispatch, prefetch, round_to_bf16};
 
 use super::staged::{MAX_PANELS, Step, TILE_TOKENS, TileKernel};
 
@@ -24,6 +24,7 @@ impl<S: Simd> TileKernel for FloatTiles<S> {
     const INPUT_WORDS: usize = STEP.input_words;
     const SUMS_IN_MEMORY: bool = false;
     const WEIGHT_VECTORS: usize = STEP.weight_vectors;
+    const PANELS: usize = if S::REGISTERS >= 32 { MAX_PANELS } else { MAX_PANELS / 2 };
 
     #[inline(always)]
     fn token(self) -> impl Token {
@@ -56,6 +57,13 @@ impl<S: Simd> TileKernel for FloatTiles<S> {
             }
         }
     }
+}
+
+pub(super) fn tile_panels(target: Target) -> usize {
+    fn of<S: Simd>(_: S) -> usize {
+        FloatTiles::<S>::PANELS
+    }
+    dispatch!(target, |simd| of(simd))
 }
 
 /// Writes the steps of one token, each a tile's step after the last. If it `swaps`, the second of
