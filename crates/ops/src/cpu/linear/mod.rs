@@ -10,7 +10,7 @@ use std::sync::Mutex;
 
 use bytemuck::{Pod, cast_slice};
 use headspan_simd::panel::Tile;
-use headspan_simd::{MAX_LANES, Target, dispatch};
+use headspan_simd::{MAX_LANES, Target, dispatch, prefetch};
 use headspan_tensor::{Cpu, Device, SharedSlice};
 
 use super::rounded::Input;
@@ -26,6 +26,9 @@ pub(super) const LINE_WORDS: usize = 16;
 const STREAMING_TOKENS: usize = 8;
 /// The most panels in a task then: long streams, yet tasks that end within 100 µs of each other.
 const STREAMING_PANELS: usize = 64;
+
+/// A task's results lie far apart, where hardware does not prefetch: fetch so many tokens ahead.
+const OUTPUTS_AHEAD: usize = 8;
 
 /// The memory that products keep between calls.
 #[derive(Debug, Default)]
@@ -184,6 +187,11 @@ impl CpuOps {
                 let at = token * rows.len() + kept.start - rows.start;
                 // SAFETY: no other task has both this token and these rows.
                 let out = unsafe { out.part(at..at + kept.len()) };
+                if token + OUTPUTS_AHEAD < first_token + task.tokens {
+                    let ahead = out.as_ptr().wrapping_add(OUTPUTS_AHEAD * rows.len());
+                    let lines = (0..out.len()).step_by(LINE_WORDS);
+                    lines.for_each(|at| prefetch(ahead.wrapping_add(at)));
+                }
                 out.copy_from_slice(&sums[kept.start - first_row..][..kept.len()]);
             }
         });
