@@ -31,6 +31,8 @@ struct Worker<R: Number> {
     values: Wide<R>,
     scores: Aligned<R>,
     spare: Aligned<R>,
+    /// The addresses to prefetch.
+    lines: Vec<usize>,
 }
 
 impl<R: Number> Flash<R> {
@@ -76,10 +78,15 @@ impl<R: Number> Flash<R> {
     /// The scratch of the thread that has the most.
     pub(crate) fn scratch_bytes(&self) -> usize {
         let bytes = |worker: &Mutex<Worker<R>>| {
-            let Worker { stripes, keys, values, scores, spare } =
+            let Worker { stripes, keys, values, scores, spare, lines } =
                 &*worker.lock().unwrap_or_else(PoisonError::into_inner);
             let stripes: usize = stripes.iter().map(Stripe::bytes).sum();
-            stripes + keys.bytes() + values.bytes() + scores.bytes() + spare.bytes()
+            stripes
+                + keys.bytes()
+                + values.bytes()
+                + scores.bytes()
+                + spare.bytes()
+                + size_of_val(&**lines)
         };
         size_of_val(&*self.tasks) + self.workers.iter().map(bytes).max().unwrap_or(0)
     }
@@ -105,29 +112,39 @@ impl<R: Number> Worker<R> {
             }
             self.keys.load_keys(call, &data.key_tile(group, tile), seen);
             self.values.load_values(call, &data.value_tile(group, tile), seen);
-            // Each stripe fetches its share of the next tile, in two bursts that its products hide.
-            let next = visits
-                .peek()
-                .map(|next| [data.key_tile(group, next.tile), data.value_tile(group, next.tile)]);
+            let next = visits.peek().map(|&Visit { tile, .. }| {
+                (tile, [data.key_tile(group, tile), data.value_tile(group, tile)])
+            });
             let share = TILE.div_ceil(stripes.len());
-            for (index, stripe) in
-                stripes.iter_mut().enumerate().filter(|(_, stripe)| stripe.sight.any != 0)
-            {
-                let fetch = |side: usize| {
-                    for tile in next.iter().map(|next| &next[side]) {
-                        (index * share..TILE.min((index + 1) * share))
-                            .for_each(|turn| tile.prefetch(turn));
+            for index in 0..stripes.len() {
+                if stripes[index].sight.any == 0 {
+                    continue;
+                }
+                // Its products hide the fetching of its share of the next tile, and of the next
+                // stripe's biases. More of those would not stay in L2: their rows share a few sets.
+                self.lines.clear();
+                if let Some((next_tile, sides)) = &next {
+                    for side in sides {
+                        for turn in index * share..TILE.min((index + 1) * share) {
+                            self.lines.extend(side.lines(turn).map(<*const E>::addr));
+                        }
                     }
-                };
+                    // Looking at a tile usually reads one row.
+                    stripes[index].sight.list_biases(call, *next_tile, 1, &mut self.lines);
+                }
+                let after = stripes.get(index + 1).map(|stripe| (stripe, tile));
+                if let Some((stripe, tile)) = after.or(next.map(|(tile, _)| (&stripes[0], tile))) {
+                    stripe.sight.list_biases(call, tile, usize::MAX, &mut self.lines);
+                }
+                let stripe = &mut stripes[index];
+                let (early, late) = self.lines.split_at(self.lines.len() / 2);
                 let keys = sight::even_span(stripe.sight.any);
                 let scores = &mut self.scores[..keys.len() * stripe.width];
                 stripe.enter(call, leaf);
-                fetch(0);
-                stripe.score(call, keys.clone(), &self.keys, scores);
+                stripe.score(call, keys.clone(), &self.keys, scores, early);
                 stripe.raise_max(call, scores);
                 stripe.exponentiate(call, scores);
-                fetch(1);
-                stripe.accumulate(call, keys, &self.values, scores);
+                stripe.accumulate(call, keys, &self.values, scores, late);
             }
         }
         for stripe in stripes {

@@ -130,6 +130,22 @@ impl Sight {
         self.any
     }
 
+    /// Adds the addresses of the cache lines with the biases of up to `rows` rows on `tile`.
+    pub(crate) fn list_biases<R: Number>(
+        &self,
+        call: &Call<R>,
+        tile: usize,
+        rows: usize,
+        lines: &mut Vec<usize>,
+    ) {
+        let biases =
+            call.dense.as_ref().filter(|dense| dense.is_additive() && !dense.has_one_row());
+        if let Some(biases) = biases.filter(|_| self.hull.meets(tile * TILE..(tile + 1) * TILE)) {
+            let rows = self.viewers.iter().take(rows).map(|viewer| viewer.row);
+            biases.list_lines(rows, call.sequence(self.group).keys.at(tile * TILE), lines);
+        }
+    }
+
     /// The global positions of the current tile's keys.
     fn positions<R: Number>(&self, call: &Call<R>) -> Positions {
         call.sequence(self.group).keys.slice(self.tile * TILE..(self.tile + 1) * TILE)
@@ -233,15 +249,11 @@ impl Sight {
         if dense.has_one_row() {
             return scores.add_to_all(dense.biases(call.target, row(0), positions, &mut None));
         }
-        // The next stripe has the next queries. Asking for their rows now hides the wait for memory.
-        let ahead = row(last)[2] + 1 - row(0)[2];
         let zeros = [R::ZERO; TILE];
         for first in (0..=last).step_by(V::LANES) {
             let (mut spares, mut biases) = ([None; MAX_LANES], [&zeros; MAX_LANES]);
             for (lane, spare) in spares[..V::LANES].iter_mut().enumerate() {
-                let row @ [sequence, head, query] = row(first + lane);
-                biases[lane] = dense.biases(call.target, row, positions, spare);
-                dense.prefetch([sequence, head, query + ahead], positions.at(0));
+                biases[lane] = dense.biases(call.target, row(first + lane), positions, spare);
             }
             scores.add(first, &biases);
         }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use headspan_attention::{Accumulator, HostCache, Layout, Operand, Problem, Rows, Storage};
-use headspan_simd::{BLOCK_BYTES, Real, Simd, Target, Vector, Widen, dispatch, prefetch};
+use headspan_simd::{BLOCK_BYTES, Real, Simd, Target, Vector, Widen, dispatch};
 use headspan_tensor::{Cpu, bf16, f16};
 use ndarray::{ArrayView2, ShapeBuilder};
 
@@ -191,19 +191,16 @@ impl<'a, E: Widen> Tile<'a, E> {
         Row { values, scales, block_shift: self.block_shift }
     }
 
-    /// Starts fetching the row whose `turn` it is, of [`TILE`]; the row need not
-    /// exist. The turns go round [`FETCH_STREAMS`] parts of the tile.
+    /// The cache lines of the row whose `turn` it is, of [`TILE`]; the row need not exist. The turns
+    /// go round [`FETCH_STREAMS`] parts of the tile.
     #[inline(always)]
-    pub(crate) fn prefetch(&self, turn: usize) {
+    pub(crate) fn lines(&self, turn: usize) -> impl Iterator<Item = *const E> + use<E> {
         let streams = FETCH_STREAMS;
         let index = (turn % streams * (TILE / streams) + turn / streams) as isize;
         let row =
             self.values.as_ptr().wrapping_offset(index.wrapping_mul(self.values.strides()[0]));
-        let mut column = 0;
-        while column < self.dim() {
-            prefetch(row.wrapping_add(column));
-            column += LINE / size_of::<E>();
-        }
+        let lines = size_of::<E>().saturating_mul(self.dim()).div_ceil(LINE);
+        (0..lines).map(move |line| row.wrapping_byte_add(line * LINE))
     }
 
     /// Widens each row, times `factor`, into rows `stride` apart, padded with zeros to whole vectors.

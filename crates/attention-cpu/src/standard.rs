@@ -97,7 +97,13 @@ impl<R: Number> Block<R> {
                     if stripe.sight.any == 0 { 0..0 } else { sight::even_span(stripe.sight.any) };
                 let place = scores.len()..scores.len() + keys.len() * stripe.width;
                 if !keys.is_empty() {
-                    stripe.score(call, keys.clone(), &self.wide, &mut scores.values[place.clone()]);
+                    stripe.score(
+                        call,
+                        keys.clone(),
+                        &self.wide,
+                        &mut scores.values[place.clone()],
+                        &[],
+                    );
                 }
                 scores.parts.push((keys, place));
             }
@@ -122,7 +128,7 @@ impl<R: Number> Block<R> {
             for (stripe, weights) in self.stripes.iter_mut().zip(&self.scores) {
                 let (keys, place) = weights.parts[index].clone();
                 if !keys.is_empty() {
-                    stripe.accumulate(call, keys, &self.wide, &weights.values[place]);
+                    stripe.accumulate(call, keys, &self.wide, &weights.values[place], &[]);
                 }
             }
         }

@@ -20,6 +20,6 @@ pub use arch::{Portable, prefetch};
 pub use exp::exp_each;
 pub use isa::{Isa, IsaError, Target};
 pub use pairs::{pair_columns, pair_product, pair_rows, round_to_bf16};
-pub use product::{Factor, MAX_VECTORS, Update, product, product_width};
+pub use product::{Factor, MAX_VECTORS, Update, prefetching_product, product, product_width};
 pub use transpose::{transpose, transpose_square};
 pub use vector::{BLOCK_BYTES, MAX_LANES, Real, Simd, Token, Vector, Widen};

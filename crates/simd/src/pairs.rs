@@ -135,6 +135,7 @@ pub fn pair_product(
         |sums, a, b| unit.dot(sums, a, b),
         (a, b, c),
         width,
-        update
+        update,
+        &[]
     ));
 }

@@ -1,6 +1,8 @@
 //! The micro-kernel of attention: a matrix with any strides times a narrow dense one.
 
-use crate::{Real, Simd, Target, Vector, dispatch};
+use std::ptr::without_provenance;
+
+use crate::{Real, Simd, Target, Vector, dispatch, prefetch};
 
 /// The most vectors across a [`product`] on any instruction set.
 pub const MAX_VECTORS: usize = 3;
@@ -51,13 +53,27 @@ pub fn product<R: Real>(
     width: usize,
     update: Update<R>,
 ) {
+    prefetching_product(target, (a, b, c), width, update, &[]);
+}
+
+/// A [`product`] that prefetches a few of the addresses in `lines` before each tile. All at once,
+/// they would stall the core until most had arrived.
+#[doc(hidden)]
+pub fn prefetching_product<R: Real>(
+    target: Target,
+    matrices: Matrices<R>,
+    width: usize,
+    update: Update<R>,
+    lines: &[usize],
+) {
     dispatch!(target, |simd| choose_tile::<R::Vector<_>>(
         simd,
         #[inline(always)]
         |sums, a, b| a.mul_add(b, sums),
-        (a, b, c),
+        matrices,
         width,
-        update
+        update,
+        lines
     ));
 }
 
@@ -72,11 +88,12 @@ pub(crate) fn choose_tile<V: Vector>(
     matrices: Matrices<V::Scalar>,
     width: usize,
     update: Update<V::Scalar>,
+    lines: &[usize],
 ) {
     assert!(width.is_multiple_of(V::LANES));
     match (width / V::LANES, V::Simd::REGISTERS >= 32) {
-        (1, _) => tiles::<V, 8, 1>(simd, step, matrices, update),
-        (2, true) => tiles::<V, 8, 2>(simd, step, matrices, update),
+        (1, _) => tiles::<V, 8, 1>(simd, step, matrices, update, lines),
+        (2, true) => tiles::<V, 8, 2>(simd, step, matrices, update, lines),
         (2, false) => {
             // One or two tiles of four rows finish what those of six do not divide.
             let (a, b, c) = matrices;
@@ -84,10 +101,10 @@ pub(crate) fn choose_tile<V: Vector>(
             let first = rows.saturating_sub([0, 7, 8, 3, 4, 0][rows % 6]);
             let (sixes, fours) = c.split_at_mut(first * width);
             let rest = Factor { values: a.values.get(first * a.row_stride..).unwrap_or(&[]), ..a };
-            tiles::<V, 6, 2>(simd, step, (a, b, sixes), update);
-            tiles::<V, 4, 2>(simd, step, (rest, b, fours), update);
+            tiles::<V, 6, 2>(simd, step, (a, b, sixes), update, lines);
+            tiles::<V, 4, 2>(simd, step, (rest, b, fours), update, &[]);
         }
-        (3, true) => tiles::<V, 8, 3>(simd, step, matrices, update),
+        (3, true) => tiles::<V, 8, 3>(simd, step, matrices, update, lines),
         _ => panic!("this instruction set has no product {width} wide"),
     }
 }
@@ -98,6 +115,7 @@ fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize>(
     step: impl Fn(V, V, V) -> V,
     (a, b, c): Matrices<V::Scalar>,
     update: Update<V::Scalar>,
+    lines: &[usize],
 ) {
     let width = VECTORS * V::LANES;
     let (rows, depth) = (c.len() / width, b.len() / width);
@@ -107,7 +125,11 @@ fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize>(
             last_row.saturating_add((depth - 1).saturating_mul(a.depth_stride)) < a.values.len()
         );
     }
+    let mut shares = lines.chunks((lines.len() * ROWS).div_ceil(rows.max(1)).max(1));
     for first in (0..rows).step_by(ROWS) {
+        for &line in shares.next().unwrap_or_default() {
+            prefetch(without_provenance::<u8>(line));
+        }
         // A short last tile repeats the last row, and stores only what it should.
         let mut offsets = [0; ROWS];
         for i in 0..ROWS {

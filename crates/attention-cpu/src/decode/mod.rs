@@ -16,7 +16,7 @@ use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use headspan_attention::{Problem, Sequence};
-use headspan_simd::dispatch;
+use headspan_simd::{dispatch, prefetch};
 
 use self::keys::Transposed;
 use self::lookahead::Lookahead;
@@ -160,7 +160,7 @@ impl<R: Number> Worker<R> {
             split.tiles.rising().filter(|&tile| split.streams.contains(&stream_of(tile)));
         let mut next = tiles.next().map(|tile| (tile, data.key_tile(group, tile)));
         if let Some((_, k)) = &next {
-            (0..TILE).for_each(|turn| k.prefetch(turn));
+            (0..TILE).flat_map(|turn| k.lines(turn)).for_each(prefetch);
         }
         sight.reset(call, group, 0..rows);
         call.load_queries(group, 0..rows, queries.resize(rows * call.padded(heads.key_dim)));

@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 use headspan_attention::{DenseMask, DenseValues, Error, Positions, Problem, Result};
-use headspan_simd::{Real, Simd, Target, Vector, Widen, dispatch, prefetch};
+use headspan_simd::{Real, Simd, Target, Vector, Widen, dispatch};
 use headspan_tensor::{DType, Element, bf16, f16};
 use ndarray::{ArrayBase, ArrayRef, ArrayView, ArrayView4, Axis, Data, Dimension, Ix4, ViewRepr};
 
@@ -239,16 +239,20 @@ impl<'a> Dense<'a> {
         })
     }
 
-    /// Starts fetching a row of a tile, which need not exist.
-    #[inline(always)]
-    pub(super) fn prefetch(&self, row: Row, first_key: usize) {
-        #[inline(always)]
-        fn fetch<T>(start: *const T) {
-            for key in (0..TILE).step_by(LINE / size_of::<T>()).chain([TILE - 1]) {
-                prefetch(start.wrapping_add(key));
-            }
+    /// Adds the addresses of the cache lines of some rows of a tile, which need not exist.
+    pub(super) fn list_lines(
+        &self,
+        rows: impl Iterator<Item = Row>,
+        first_key: usize,
+        lines: &mut Vec<usize>,
+    ) {
+        fn of_row<T>(start: *const T) -> impl Iterator<Item = usize> {
+            let count = (start.addr() % LINE + size_of::<[T; TILE]>()).div_ceil(LINE);
+            (0..count).map(move |line| start.addr().wrapping_add(line * LINE))
         }
-        with_view!(&self.values, |view| fetch(address(view, row, first_key)));
+        with_view!(&self.values, |view| for row in rows {
+            lines.extend(of_row(address(view, row, first_key)));
+        });
     }
 }
 

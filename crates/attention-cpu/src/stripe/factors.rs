@@ -1,8 +1,12 @@
 //! The factors of a stripe's two products. A word of them is one number, or in a
 //! [paired](Call::paired) call two bf16 that are neighbours along the sum.
 
+use std::ptr::without_provenance;
+
 use bytemuck::{cast_slice, cast_slice_mut};
-use headspan_simd::{Factor, Real, Update, pair_columns, pair_product, pair_rows, product};
+use headspan_simd::{
+    Factor, Real, Update, pair_columns, pair_product, pair_rows, prefetch, prefetching_product,
+};
 
 use crate::TILE;
 use crate::aligned::{Aligned, LINE};
@@ -27,22 +31,23 @@ impl<R: Number> Call<'_, R> {
         }
     }
 
-    /// `c = a b`, plus the old `c` times its column's `decay` if there is one.
+    /// `c = a b`, plus the old `c` times its column's `decay` if there is one. Prefetches `lines`.
     pub(super) fn product(
         &self,
-        a: Factor<R>,
-        b: &[R],
-        c: &mut [R],
+        (a, b, c): (Factor<R>, &[R], &mut [R]),
         width: usize,
         decay: Option<&[R]>,
+        lines: &[usize],
     ) {
         if self.paired {
+            lines.iter().for_each(|&line| prefetch(without_provenance::<u8>(line)));
             let Factor { values, row_stride, depth_stride } = a;
             let a = Factor { values: cast_slice(values), row_stride, depth_stride };
             let update = decay.map(cast_slice).map_or(Update::Replace, Update::Rescale);
             pair_product(self.target, a, cast_slice(b), cast_slice_mut(c), width, update);
         } else {
-            product(self.target, a, b, c, width, decay.map_or(Update::Replace, Update::Rescale));
+            let update = decay.map_or(Update::Replace, Update::Rescale);
+            prefetching_product(self.target, (a, b, c), width, update, lines);
         }
     }
 }

@@ -108,10 +108,18 @@ impl<R: Number> Stripe<R> {
         }
     }
 
-    /// Writes the masked scores of `keys` of the tile that it is looking at, as `[keys, width]`.
-    pub(crate) fn score(&self, call: &Call<R>, keys: Range<usize>, k: &Wide<R>, scores: &mut [R]) {
+    /// Writes the masked scores of `keys` of the tile that it is looking at, as `[keys, width]`,
+    /// while prefetching `lines`.
+    pub(crate) fn score(
+        &self,
+        call: &Call<R>,
+        keys: Range<usize>,
+        k: &Wide<R>,
+        scores: &mut [R],
+        lines: &[usize],
+    ) {
         let queries = &self.queries[..call.words(call.problem.heads.key_dim) * self.width];
-        call.product(k.keys_from(keys.start), queries, scores, self.width, None);
+        call.product((k.keys_from(keys.start), queries, scores), self.width, None, lines);
         self.sight.apply(call, keys, scores, Lanes::Rows { width: self.width });
     }
 
@@ -135,18 +143,19 @@ impl<R: Number> Stripe<R> {
     }
 
     /// Adds the values of `keys`, by their weights, to results scaled down by the latest rise of
-    /// the maximum.
+    /// the maximum, while prefetching `lines`.
     pub(crate) fn accumulate(
         &mut self,
         call: &Call<R>,
         keys: Range<usize>,
         v: &Wide<R>,
         weights: &[R],
+        lines: &[usize],
     ) {
         let (v, weights) = (v.values_from(call, keys.start), &weights[..call.words(weights.len())]);
         let Running { results, begun, .. } = self.tree.current();
         let results = &mut results[..call.problem.heads.value_dim * self.width];
-        call.product(v, weights, results, self.width, begun.then_some(&self.decay.0));
+        call.product((v, weights, results), self.width, begun.then_some(&self.decay.0), lines);
         *begun = true;
         self.decay.0.fill(Real::from_f64(1.0));
     }
