@@ -11,7 +11,7 @@ use headspan_qwen3::Checkpoint;
 use super::protocol::{Answer, Order};
 use super::service::{Line, Service};
 use super::{Engine, EngineOptions, Error, ModelSource, RankedModel, Result};
-use crate::launch::Ranks;
+use crate::launch::{Launcher, Ranks};
 
 /// A draft model's part of the memory for caches. Where that runs out, it only stops drafting.
 const DRAFT_CACHE_PART: f64 = 0.25;
@@ -102,9 +102,13 @@ impl Job {
     fn load_opened(mut self, opened: Opened, cache_part: f64) -> Result<(RankedModel, TextFiles)> {
         let (checkpoint, text_files) = opened;
         self.send(Order::Load(Ok(checkpoint)));
-        // The tokenizer is read while the ranks read the weights.
-        let files = text_files.map(TextFiles::read).transpose();
+        // The tokenizer is read while the ranks read the weights, unless they may first time
+        // themselves: rank 0 would then seem slower than it is.
+        let read = || text_files.as_ref().map(TextFiles::read).transpose();
+        let may_measure = self.options.split.measures_shares || Launcher::detect().is_some();
+        let early = (!may_measure).then(read);
         let Answer::Loaded(mut loaded) = self.receive()? else { return Err(Error::Ended) };
+        let files = early.unwrap_or_else(read);
         loaded.budget.restrict(self.options.cache_memory, cache_part)?;
         Ok((RankedModel::new(self, *loaded), files?.unwrap_or_default()))
     }
