@@ -16,7 +16,7 @@ mod product;
 mod transpose;
 mod vector;
 
-pub use arch::{Portable, prefetch};
+pub use arch::{Portable, is_amd, prefetch};
 pub use exp::exp_each;
 pub use isa::{Isa, IsaError, Target};
 pub use pairs::{pair_columns, pair_product, pair_rows, round_to_bf16};

@@ -171,7 +171,8 @@ pub(crate) trait ByteDot: Token {
     fn to_f32(self, sums: Self::Sums) -> <Self::Simd as Simd>::F32;
 }
 
-pub(crate) fn is_amd() -> bool {
+/// Whether the CPU is one of AMD's, for the few choices that go by the maker.
+pub fn is_amd() -> bool {
     #[cfg(target_arch = "x86_64")]
     {
         // A virtual machine traps `cpuid`, which takes microseconds.

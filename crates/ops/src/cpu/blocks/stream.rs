@@ -5,7 +5,7 @@
 use std::array::from_fn;
 
 use headspan_simd::bytes::ByteUnit;
-use headspan_simd::{Isa, Simd, Vector};
+use headspan_simd::{Isa, Simd, Vector, is_amd};
 
 use super::layout::{Layout, SLICE_QUADS};
 use super::multiply::{Groups, Multiplier, Sums};
@@ -13,10 +13,26 @@ use super::unpack::Reader;
 use super::{Floats, lanes};
 use crate::cpu::linear::staged::TileKernel;
 
-/// The panels that are read side by side, to keep enough misses in flight.
+/// The most panels that are read side by side.
 pub(in crate::cpu) const STREAMS: usize = 4;
-/// How far ahead of each stream to prefetch: enough to cover memory's latency.
-const PREFETCH_WORDS: usize = 256;
+
+/// How to keep enough misses in flight.
+struct Reading {
+    streams: usize,
+    /// How far ahead of each stream to prefetch, in words: enough to cover memory's latency.
+    ahead: usize,
+}
+
+impl Reading {
+    /// Intel's cores need many streams. AMD's read about a tenth faster from fewer, longer ones.
+    fn fastest() -> Self {
+        if is_amd() {
+            Self { streams: 2, ahead: 640 }
+        } else {
+            Self { streams: STREAMS, ahead: 256 }
+        }
+    }
+}
 
 /// The tokens of a tile, unless there is only one.
 pub(in crate::cpu) const FEW_TOKENS: usize = 4;
@@ -75,6 +91,7 @@ pub(super) fn multiply<U: ByteUnit, const TYPE: usize, const M: usize, const TIL
     if const { !streams_on(U::Simd::ISA) } {
         unreachable!("this instruction set takes the staged product");
     }
+    let Reading { streams, ahead } = Reading::fastest();
     unit.enter(
         #[inline(always)]
         || {
@@ -84,7 +101,7 @@ pub(super) fn multiply<U: ByteUnit, const TYPE: usize, const M: usize, const TIL
                 const { Layout::ALL[TYPE].groups * M * Multiplier::<U, TYPE>::INPUT_WORDS };
             let blocks = columns / const { Layout::ALL[TYPE].scheme.len };
             let (panel_words, tile_words) = (blocks * block_words, blocks * block_inputs);
-            let (rounds, last_panel) = (width / lanes / STREAMS, panels.len() - panel_words);
+            let (rounds, last_panel) = (width / lanes / streams, panels.len() - panel_words);
             let tiles = (inputs.len() / tile_words).clamp(1, TILES);
             let zero = Vector::splat(unit.base(), 0.0);
             let [first_factors, second_factors] = &mut [[zero; _]; 2];
@@ -96,7 +113,7 @@ pub(super) fn multiply<U: ByteUnit, const TYPE: usize, const M: usize, const TIL
                 let mut totals: [[Sums<U, M>; TILES]; STREAMS / 2] = [[[[zero; _]; _]; _]; _];
                 for block in 0..blocks {
                     for ([first, second], totals) in
-                        rests.as_chunks_mut().0.iter_mut().zip(&mut totals)
+                        rests.as_chunks_mut().0.iter_mut().zip(&mut totals).take(streams / 2)
                     {
                         let readers = [
                             Reader::<U, TYPE>::new(unit, first, first_factors),
@@ -104,13 +121,19 @@ pub(super) fn multiply<U: ByteUnit, const TYPE: usize, const M: usize, const TIL
                         ];
                         for tile in 0..tiles {
                             let inputs = &inputs[tile * tile_words + block * block_inputs..];
-                            add_blocks(unit, &readers, &inputs[..block_inputs], &mut totals[tile]);
+                            add_blocks(
+                                unit,
+                                &readers,
+                                &inputs[..block_inputs],
+                                ahead,
+                                &mut totals[tile],
+                            );
                         }
                         (*first, *second) = (&first[block_words..], &second[block_words..]);
                     }
                 }
                 for (token, sums) in sums.chunks_mut(width).take(tiles * M).enumerate() {
-                    for stream in 0..STREAMS {
+                    for stream in 0..streams {
                         let total = totals[stream / 2][token / M][token % M][stream % 2];
                         total.store(&mut sums[places[stream] * lanes..]);
                     }
@@ -126,12 +149,13 @@ fn add_blocks<'a, U: ByteUnit, const TYPE: usize, const M: usize>(
     unit: U,
     readers: &'a [Reader<'a, U, TYPE>; 2],
     inputs: &[u32],
+    ahead: usize,
     sums: &mut Sums<U, M>,
 ) {
     let (multiplier, words) = (Multiplier::<U, TYPE>(unit), M * Multiplier::<U, TYPE>::INPUT_WORDS);
     for slice in 0..Reader::<U, TYPE>::SLICES {
-        readers[0].prefetch(slice, PREFETCH_WORDS);
-        readers[1].prefetch(slice, PREFETCH_WORDS);
+        readers[0].prefetch(slice, ahead);
+        readers[1].prefetch(slice, ahead);
         let group = slice * (SLICE_QUADS / Multiplier::<U, TYPE>::QUADS);
         let pair = Pair { readers, slice, group };
         multiplier.add_group::<_, 0, M>(&pair, &inputs[group * words..][..words], sums);
