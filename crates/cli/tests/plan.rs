@@ -215,8 +215,10 @@ const TINY_BYTES: usize = 4 * (64 * (2 * 32 + 2 * (64 + 32 + 72 + 32)) + 2);
 
 #[track_caller]
 fn assert_profiles_a_model(home: &Home, launch: &str) {
-    let options = "--parallel-strategy headwise --iters 2 --profile --trace trace.json";
-    let result = home.json(&format!("{launch} {TINY} --ranks 2 {options}")).remove(0);
+    // Where `auto` means bf16, some gathers are half as large.
+    let split = "--ranks 2 --parallel-strategy headwise --activations f32";
+    let options = "--iters 2 --profile --trace trace.json";
+    let result = home.json(&format!("{launch} {TINY} {split} {options}")).remove(0);
     let profile = &result["profile"];
     assert_eq!(profile["bytes_sent"], TINY_BYTES);
     let parts = ["compute", "communication", "waiting"]
