@@ -21,12 +21,6 @@ pub enum Error {
         /// Elements given.
         actual: usize,
     },
-    /// A tensor's shape or strides do not allow the operation.
-    #[error("{reason}")]
-    Shape {
-        /// What was asked, and of which shape.
-        reason: String,
-    },
     /// The device, or a library that it needs, is missing or too old. Another device may serve.
     #[error("{reason}")]
     Unavailable {
@@ -47,6 +41,12 @@ pub enum Error {
         /// What the call was for.
         doing: String,
         /// What it said.
+        reason: String,
+    },
+    /// A tensor's shape or strides do not allow the operation.
+    #[error("{reason}")]
+    Shape {
+        /// What was asked, and of which shape.
         reason: String,
     },
 }
