@@ -26,6 +26,9 @@ const STACK_PER_FORMAT_BYTE: usize = 2048;
 /// The longest token that `llguidance`'s trie is sure to hold. It panics on some longer ones.
 const MAX_TOKEN_BYTES: usize = 1024;
 
+/// The trie has a root and at most one node for each byte, and panics at 2²² nodes.
+const MAX_VOCABULARY_BYTES: usize = 4_000_000;
+
 /// A space, or a new line and its indent. With no bound, a model can write white space for ever.
 const JSON_WHITESPACE: &str = r"\x20|\x0A[\x20\x09]{0,20}";
 
@@ -91,6 +94,12 @@ impl Compiler {
             bytes
         };
         let words: Vec<_> = ids.clone().map(spell).collect();
+        let bytes: usize = words.iter().map(Vec::len).sum();
+        if bytes > MAX_VOCABULARY_BYTES {
+            return Err(refused(format_args!(
+                "the model's tokens have {bytes} bytes in all, more than {MAX_VOCABULARY_BYTES}"
+            )));
+        }
         let mut trie = TokTrie::from(&TokRxInfo::new(ids.end, INVALID_TOKEN), &words);
         if !ends.is_empty() {
             trie = trie.with_eos_tokens(&ends);

@@ -107,6 +107,21 @@ fn a_token_that_is_too_long_for_a_grammar_is_never_chosen() {
 }
 
 #[test]
+fn a_vocabulary_that_is_too_large_for_a_grammar_is_refused() {
+    const WORDS: usize = 4500;
+    let (folder, mut tokenizer) = (tempfile::tempdir().unwrap(), byte_tokenizer());
+    tokenizer["added_tokens"] = json!([]);
+    for id in 256..WORDS {
+        tokenizer["model"]["vocab"][format!("{id:x<1024}")] = id.into();
+    }
+    fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    let model = Scripted::new(|_| favouring(&[])).with_vocabulary(WORDS);
+    let mut generator = Generator::new(model, TextFiles::read(folder.path()).unwrap());
+    let options = options(|o| o.format = Some(Format::Json));
+    assert_refused(generator.generate(&[Prompt::Tokens(vec![1])], &options), "bytes in all");
+}
+
+#[test]
 fn a_wrong_format_is_refused_before_any_work() {
     let mut generator = generator(json!({}), |_| favouring(&[]));
     let link = |n: usize| {

@@ -22,13 +22,19 @@ type Script = Box<dyn Fn(&[u32]) -> Vec<(u32, f32)>>;
 
 pub(crate) struct Scripted {
     script: Script,
+    limits: Limits,
     sequences: [Vec<u32>; LIMITS.sequences],
     pub(crate) tokens_fed: usize,
 }
 
 impl Scripted {
     pub(crate) fn new(script: impl Fn(&[u32]) -> Vec<(u32, f32)> + 'static) -> Self {
-        Self { script: Box::new(script), sequences: Default::default(), tokens_fed: 0 }
+        let script = Box::new(script);
+        Self { script, limits: LIMITS, sequences: Default::default(), tokens_fed: 0 }
+    }
+
+    pub(crate) fn with_vocabulary(self, vocabulary: usize) -> Self {
+        Self { limits: Limits { vocabulary, ..self.limits }, ..self }
     }
 }
 
@@ -36,7 +42,7 @@ impl Model for Scripted {
     type Error = Error;
 
     fn limits(&self) -> Limits {
-        LIMITS
+        self.limits
     }
 
     /// Returns more than is wanted, as a model may.
