@@ -31,6 +31,10 @@ const MAX_FILE_BYTES: u64 = 128 << 20;
 /// beginning is tried first.
 const FIRST_TRY_BYTES: usize = 1 << 20;
 
+/// The tokenizers crate caches words on each thread and never evicts one. Its default of 10,000
+/// grows to gigabytes over a server's threads.
+const CACHED_WORDS: usize = 0;
+
 /// A model's tokenizer.
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -57,6 +61,9 @@ impl Tokenizer {
             let mut inner: tokenizers::Tokenizer = text.parse()?;
             // Some files keep the padding and truncation that they were trained with.
             inner.with_padding(None).with_truncation(None)?;
+            let mut model = inner.get_model().clone();
+            model.resize_cache(CACHED_WORDS);
+            inner.with_model(model);
             settings.apply(&mut inner, &added_tokens)?;
             let added = inner.get_added_vocabulary().get_added_tokens_decoder().keys();
             let vocabulary =

@@ -191,3 +191,20 @@ fn a_client_that_stops_sending_or_reading_is_dropped_and_holds_up_nobody() {
     wait_until("the stream is given up", || server.log().contains(" 499 "));
     server.wait_until_idle();
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn words_that_were_tokenized_are_not_kept() {
+    let server = Server::tiny("");
+    let resident_after = |words: std::ops::Range<usize>| {
+        for word in words {
+            server.answer("/tokenize", &json!({"prompt": format!("{word:0250}")}));
+        }
+        let status = fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap();
+        let kibibytes = status.split_once("RssAnon:").unwrap().1.split_whitespace().next();
+        kibibytes.unwrap().parse::<usize>().unwrap() << 10
+    };
+    // Each would keep 8 kB.
+    let (before, after) = (resident_after(0..200), resident_after(200..1400));
+    assert!(after < before + (4 << 20), "it grew from {before} to {after} bytes");
+}

@@ -10,7 +10,7 @@ use tokenizers::normalizers::NFC;
 use tokenizers::{AddedToken, DecoderWrapper, PreTokenizerWrapper};
 
 use super::ends::Ends;
-use super::{Tokenizer, failed, guarded, part};
+use super::{CACHED_WORDS, Tokenizer, failed, guarded, part};
 use crate::Error;
 
 /// The most tokens, and the most merges: several times any model's. Each takes about a hundred
@@ -142,7 +142,8 @@ impl Tokenizer {
         let ends =
             Ends { before: end("bos", family == Family::Llama3)?, after: end("eos", false)? };
         let built = guarded(|| {
-            let model = BPE::builder().vocab_and_merges(vocabulary, merges);
+            let model =
+                BPE::builder().vocab_and_merges(vocabulary, merges).cache_capacity(CACHED_WORDS);
             let mut inner =
                 tokenizers::Tokenizer::new(model.ignore_merges(family == Family::Llama3).build()?);
             inner.with_normalizer(matches!(family, Family::Qwen(_)).then_some(NFC))?;
