@@ -126,17 +126,19 @@ fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize>(
         );
     }
     let mut shares = lines.chunks((lines.len() * ROWS).div_ceil(rows.max(1)).max(1));
-    for first in (0..rows).step_by(ROWS) {
+    let mut offsets: [usize; ROWS] = std::array::from_fn(|i| i.wrapping_mul(a.row_stride));
+    let mut a_tile = a.values.as_ptr();
+    for c_tile in c[..rows * width].chunks_mut(ROWS * width) {
         for &line in shares.next().unwrap_or_default() {
             prefetch(without_provenance::<u8>(line));
         }
-        // A short last tile repeats the last row, and stores only what it should.
-        let mut offsets = [0; ROWS];
-        for i in 0..ROWS {
-            offsets[i] = (first + i).min(rows - 1) * a.row_stride;
+        let height = c_tile.len() / width;
+        if height < ROWS {
+            // A short last tile repeats its first row, and stores only what it should.
+            offsets = std::array::from_fn(|i| if i < height { offsets[i] } else { 0 });
         }
         let mut sums = [[V::splat(simd, Real::ZERO); VECTORS]; ROWS];
-        let mut a_step = a.values.as_ptr();
+        let mut a_step = a_tile;
         for b_step in b.chunks_exact(width) {
             let mut columns = sums[0];
             for j in 0..VECTORS {
@@ -151,28 +153,41 @@ fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize>(
             }
             a_step = a_step.wrapping_add(a.depth_stride);
         }
-        for i in 0..ROWS {
-            if first + i < rows {
-                store_row(sums[i], &mut c[(first + i) * width..][..width], update);
-            }
+        // The constant length of a whole tile spares its rows their checks.
+        if height == ROWS {
+            store(sums, &mut c_tile[..ROWS * width], update);
+        } else {
+            store(sums, c_tile, update);
         }
+        a_tile = a_tile.wrapping_add(ROWS.wrapping_mul(a.row_stride));
     }
 }
 
+/// Stores as many rows of `sums` as `c` has.
 #[inline(always)]
-fn store_row<V: Vector, const VECTORS: usize>(
-    sums: [V; VECTORS],
-    row: &mut [V::Scalar],
+fn store<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    mut sums: [[V; VECTORS]; ROWS],
+    c: &mut [V::Scalar],
     update: Update<V::Scalar>,
 ) {
-    for j in 0..VECTORS {
-        let (simd, at) = (sums[j].simd(), j * V::LANES);
-        let value = match update {
-            Update::Replace => sums[j],
-            Update::Rescale(factors) => {
-                V::load(simd, &row[at..]).mul_add(V::load(simd, &factors[at..]), sums[j])
+    let (simd, width) = (sums[0][0].simd(), VECTORS * V::LANES);
+    let height = c.len() / width;
+    if let Update::Rescale(factors) = update {
+        let factors = &factors[..width];
+        for i in 0..ROWS {
+            if i < height {
+                for j in 0..VECTORS {
+                    let old = V::load(simd, &c[i * width + j * V::LANES..]);
+                    sums[i][j] = old.mul_add(V::load(simd, &factors[j * V::LANES..]), sums[i][j]);
+                }
             }
-        };
-        value.store(&mut row[at..]);
+        }
+    }
+    for i in 0..ROWS {
+        if i < height {
+            for j in 0..VECTORS {
+                sums[i][j].store(&mut c[i * width + j * V::LANES..]);
+            }
+        }
     }
 }
