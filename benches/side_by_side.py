@@ -50,7 +50,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 def bench(args: argparse.Namespace, what: str, options: dict[str, object]) -> dict[str, float]:
     """The report of `headspan bench WHAT`. An option whose value is a bool is a flag."""
-    command = [str(args.headspan), "bench", what, "--json", f"--threads={args.threads}"]
+    command = [str(args.headspan.absolute()), "bench", what, "--json", f"--threads={args.threads}"]
     for name, value in options.items():
         if value is not False:
             command.append(f"--{name}" if value is True else f"--{name}={value}")
