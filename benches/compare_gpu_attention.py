@@ -104,7 +104,7 @@ def compare_error(args: argparse.Namespace, case: Case, dtype: torch.dtype) -> l
     with tempfile.TemporaryDirectory() as folder:
         source, result = Path(folder, "in.safetensors"), Path(folder, "out.safetensors")
         save_file(dict(zip("qkv", inputs, strict=True)), source)
-        command = [args.headspan.absolute(), "attend", source, "--device=cuda", "--output", result]
+        command = [args.headspan, "attend", source, "--device=cuda", "--output", result]
         command += ["--causal"] if case.causal else []
         command += [f"--cuda-kernel={case.cuda_kernel}"] if case.cuda_kernel else []
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)

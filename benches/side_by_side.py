@@ -33,12 +33,17 @@ def positive(text: str) -> int:
     return value
 
 
+def program(text: str) -> Path:
+    """Absolute, since `Path` drops the `./` that keeps a name from being sought on the PATH."""
+    return Path(text).absolute()
+
+
 def parser(description: str | None) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(
         description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     options.add_argument(
-        "--headspan", type=Path, default=Path("target/release/headspan"), help="the binary"
+        "--headspan", type=program, default=Path("target/release/headspan"), help="the binary"
     )
     options.add_argument("--threads", type=positive, default=2, help="for both sides")
     options.add_argument("--rounds", type=positive, default=3, help="turns that each side takes")
@@ -50,7 +55,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 def bench(args: argparse.Namespace, what: str, options: dict[str, object]) -> dict[str, float]:
     """The report of `headspan bench WHAT`. An option whose value is a bool is a flag."""
-    command = [str(args.headspan.absolute()), "bench", what, "--json", f"--threads={args.threads}"]
+    command = [str(args.headspan), "bench", what, "--json", f"--threads={args.threads}"]
     for name, value in options.items():
         if value is not False:
             command.append(f"--{name}" if value is True else f"--{name}={value}")
